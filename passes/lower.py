@@ -1,0 +1,204 @@
+"""Traces a planned graph into the graph that one rank runs: local shapes and functional collectives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from spmd_compiler import ops
+from spmd_compiler.layout import Cut, Layout, Pending, cuts, cutting, local_shape, whole
+from spmd_compiler.local import collectives, shards
+from spmd_compiler.local.site import Site
+from spmd_compiler.local.steps import LocalStep
+from spmd_compiler.local.strides import dense, dense_strides
+from spmd_compiler.local.tile import Tile, neutral
+from spmd_compiler.program import (
+    BUCKET,
+    DISTRIBUTED,
+    SIZE_QUERIES,
+    STEP,
+    STRATEGY,
+    Program,
+    communicates,
+    is_getitem,
+    is_input_write,
+    is_tensor,
+    operands,
+    regroup,
+    results,
+    start_bucket,
+)
+from spmd_compiler.routes import Step
+from spmd_compiler.sizes import Size, is_static
+from spmd_compiler.solver.factoring import Strategy
+
+aten = torch.ops.aten
+
+_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+
+def lower(
+    program: Program, inputs: Sequence[Any], finish: Callable[["Lowering"], list[Any]], decompositions: dict
+) -> fx.GraphModule:
+    """`inputs` are fake local tensors and sizes. `finish` gives the local graph's results."""
+
+    def run(*arguments: Any) -> list[Any]:
+        lowering = Lowering(program, arguments)
+        lowering.run(*arguments[: len(program.graph.find_nodes(op="placeholder"))], enable_io_processing=False)
+        return finish(lowering)
+
+    with program.fake_mode, torch.no_grad(), enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+        local = make_fx(run, decomposition_table=decompositions)(*inputs)
+    local.graph.eliminate_dead_code()
+    local.recompile()
+    return local
+
+
+class Lowering(PropagateUnbackedSymInts):
+    def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
+        super().__init__(program.module)
+        self.extra_traceback = False
+        self.program, self.mesh = program, program.mesh
+        self.arguments = dict(zip(program.graph.find_nodes(op="placeholder"), arguments, strict=False))
+        self.sizes: dict[Size, Any] = {a.node.expr: a for a in arguments if isinstance(a, torch.SymInt)}
+
+    def evaluate(self, size: Size) -> Any:
+        """A size as a value of the graph that is being traced."""
+        if is_static(size):
+            return size
+        if size not in self.sizes:
+            self.sizes[size] = sympy_interp(PythonReferenceAnalysis, self.sizes, size)
+        return self.sizes[size]
+
+    def tile(self, node: fx.Node, layout: Layout | None = None) -> Tile:
+        return Tile(self.program.type_of(node), layout or self.program.layout_of(node), self.mesh, self.evaluate)
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        for value, local in zip(results(node), result if isinstance(result, tuple | list) else [result], strict=False):
+            self._learn_sizes(node, value, local)
+        return result
+
+    def _learn_sizes(self, node: fx.Node, value: Any, local: Any) -> None:
+        """Data-dependent sizes become known as the ops that find them run. Their dims are never cut."""
+        if isinstance(value, torch.SymInt) and isinstance(value.node.expr, sympy.Symbol):
+            self.sizes.setdefault(value.node.expr, local)
+        elif isinstance(value, Tensor) and isinstance(local, Tensor) and is_tensor(node):
+            for dim, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt) and not cutting(self.program.layout_of(node), dim):
+                    self.sizes.setdefault(size.node.expr, local.shape[dim])
+
+    def _set_current_node(self, node: fx.Node) -> Any:
+        self.node = node
+        return super()._set_current_node(node)
+
+    def placeholder(self, target: Any, args: tuple, kwargs: dict) -> Any:
+        x = self.arguments[self.node]
+        return shards.pad(x, self.tile(self.node).shape) if self._is_trimmed(self.node) else x
+
+    def _is_trimmed(self, node: fx.Node) -> bool:
+        """Whether an input arrives as its DTensor holds it. With symbolic sizes, the caller has padded it."""
+        return is_tensor(node) and bool(cuts(self.program.layout_of(node))) and is_static(*self.program.type_of(node).shape)
+
+    def output(self, target: Any, args: tuple, kwargs: dict) -> None:
+        self.outputs = list(args[0])
+
+    def call_function(self, target: Any, args: tuple, kwargs: dict) -> Any:
+        node = self.node
+        if target is start_bucket:
+            return self._start(node, args[0])
+        if communicates(node):
+            return args[0](args[1])
+        if target is ops.reshard:
+            return self._step(node, node.meta[STEP]).apply(args[0])
+        if target is regroup:
+            return args[0].reshape(self.tile(node).shape)
+        if target is ops.constrain:
+            return args[0].clone()
+        if target is ops.to_local:
+            shard = shards.to_local(args[0], self.tile(node.args[0]), ops.placed_at(args[1]))
+            return dense(shard, self.program.order_of(node)).clone()
+        if target is ops.from_local:
+            return shards.from_local(args[0], self.tile(node), ops.placed_at(args[2])).clone()
+        if is_input_write(node):
+            destination = self.arguments[node.args[0]]
+            destination.copy_(shards.trim(args[1], destination.shape) if self._is_trimmed(node.args[0]) else args[1])
+            return args[0]
+        if target in SIZE_QUERIES and node.args[0].meta.get(DISTRIBUTED):
+            return self.evaluate(self.program.symbols.size(node.meta["val"]))
+        if is_getitem(node) or not node.meta.get(DISTRIBUTED):
+            return _call(target, args, kwargs)
+        strategy = node.meta[STRATEGY]
+        if target is ops.random or any(option.cut for option in strategy.options):
+            return self._call_on_shards(node, strategy, args, kwargs)
+        if strategy.factoring is None or "attention" in target.name():
+            args, kwargs = _map_tensors(lambda x, i: self._as_traced(x, operands(node)[i], target), args, kwargs)
+        return _call(target, args, kwargs)
+
+    def _as_traced(self, x: Tensor, operand: fx.Node, target: Any) -> Tensor:
+        """An op without a rule may depend on its operands' strides, which a gather does not keep."""
+        if target in _STRIDED and operand.meta.get(DISTRIBUTED):
+            return shards.in_storage(x, self.program.storage_of(operand), self.evaluate)
+        expanded = any(isinstance(stride, int) and stride == 0 for stride in x.stride())
+        return x if expanded or x.layout is not torch.strided else dense(x, self.program.order_of(operand))
+
+    def _step(self, node: fx.Node, step: Step) -> LocalStep:
+        return LocalStep(step, self.tile(node, step.source), self.program.order_of(node))
+
+    def _start(self, node: fx.Node, values: list[Tensor]) -> collectives.Arrival:
+        channel, steps = node.meta[BUCKET]
+        local = [self._step(source, step) for source, step in zip(node.args[0], steps, strict=True)]
+        transfers = [step.transfer(x) for step, x in zip(local, values, strict=True)]
+        arrival = collectives.start(transfers, self.mesh, channel.axis, channel.native)
+        return lambda index: local[index].finish(arrival(index))
+
+    def _call_on_shards(self, node: fx.Node, strategy: Strategy, args: tuple, kwargs: dict) -> Any:
+        assert strategy.factoring
+        rule, sources = strategy.factoring.rule, operands(node)
+        tiles = [self.tile(source) for source in sources]
+        reducing = [o for o in strategy.options if o.cut and any(isinstance(state, Pending) for state in o.results)]
+
+        def prepared(x: Tensor, index: int) -> Tensor:
+            if "attention" in node.target.name():
+                x = self._as_traced(x, sources[index], node.target)
+            if index in rule.fill:
+                return tiles[index].mask(x, rule.fill[index])
+            dims = [state.dim for option in reducing if isinstance(state := option.operands[index], Cut)]
+            return tiles[index].mask(x, neutral(rule.reduce, x.dtype), dims) if dims else x
+
+        args, kwargs = _map_tensors(prepared, args, kwargs)
+        if rule.local is None:
+            return _call(node.target, args, kwargs)
+        made = [
+            Tile(self.program.symbols.type_of(x), layout, self.mesh, self.evaluate) if isinstance(x, Tensor) else None
+            for x, layout in zip(results(node), strategy.results, strict=True)
+        ]
+        labels = [option.cut and option.cut.label for option in strategy.options]
+        return rule.local(Site(node.target, self.mesh, tiles, made, labels), *args, **kwargs)
+
+
+def _call(target: Any, args: tuple, kwargs: dict) -> Any:
+    """A shard need not have the strides that made a view possible."""
+    return (aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target)(*args, **kwargs)
+
+
+def _map_tensors(function: Callable[[Tensor, int], Tensor], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    index = -1
+
+    def visit(argument: Any) -> Any:
+        nonlocal index
+        if not isinstance(argument, Tensor):
+            return argument
+        index += 1
+        return function(argument, index)
+
+    args, kwargs = fx.node.map_aggregate((args, kwargs), visit)
+    return args, dict(kwargs)

@@ -1,0 +1,60 @@
+"""Replaces random draws by a counter-based generator, so that each rank can draw just its shard."""
+
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import fx
+
+from spmd_compiler import ops
+from spmd_compiler.program import DISTRIBUTED, Program
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_KINDS = {
+    aten.rand.default: "uniform",
+    aten.randn.default: "normal",
+    aten.randint.default: "integer",
+    aten.randint.low: "integer",
+    prims.normal.default: "normal",
+}
+
+
+def randomize(program: Program) -> None:
+    """Other random ops run whole, and the first rank's result counts. So does the one draw of a seed made here."""
+    draws = [node for node in program.graph.nodes if _is_replaceable(node)]
+    if not draws or torch._inductor.config.fallback_random:
+        return
+    graph, example = program.graph, draws[0].meta["val"]
+
+    def insert(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        with graph.inserting_before(before):
+            node = graph.call_function(op, args, kwargs)
+        values = fx.node.map_arg((args, kwargs), lambda argument: argument.meta["val"])
+        with example.fake_mode:
+            node.meta = before.meta | {"val": op(*values[0], **values[1])}
+        return node
+
+    seed = insert(draws[0], aten.randint.low, 0, 1 << 62, [], dtype=torch.int64, device=example.device)
+    for stream, node in enumerate(draws):
+        kind, dtype = _KINDS[node.target], node.meta["val"].dtype
+        if kind == "integer":
+            *bounds, shape = node.args
+            low, high = [0, *bounds][-2:]
+            drawn = insert(node, ops.random, seed, stream, shape, kind, torch.int64)
+            drawn = insert(node, aten.add.Tensor, insert(node, aten.remainder.Scalar, drawn, high - low), low)
+            drawn = insert(node, prims.convert_element_type.default, drawn, dtype)
+        else:
+            drawn = insert(node, ops.random, seed, stream, node.args[0], kind, dtype)
+        if node.target is prims.normal.default:
+            drawn = insert(node, aten.mul.Tensor, drawn, node.kwargs["std"])
+            drawn = insert(node, aten.add.Tensor, drawn, node.kwargs["mean"])
+        node.replace_all_uses_with(drawn)
+        graph.erase_node(node)
+
+
+def _is_replaceable(node: fx.Node) -> bool:
+    if node.target not in _KINDS or not node.meta[DISTRIBUTED] or node.kwargs.get("generator"):
+        return False
+    fixed_bounds = not any(isinstance(bound, fx.Node) for bound in node.args[:-1])
+    return fixed_bounds and not node.meta["val"].is_complex()

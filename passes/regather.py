@@ -1,0 +1,67 @@
+"""Gathers a weight again for its later uses, where keeping it whole would pass the memory budget."""
+
+import itertools
+from typing import NamedTuple
+
+from torch import fx
+
+from spmd_compiler import ops
+from spmd_compiler.program import STEP, Program, is_heavy, operands, upstream_of_heavy
+from spmd_compiler.routes import Move
+
+SHORTEST_GAP = 4  # in heavy ops; nearer uses always share a gather
+
+
+class _Reuse(NamedTuple):
+    gap: int
+    kept_bytes: int
+    copies: list[fx.Node]  # the gather, and the views and casts of it
+    later: list[fx.Node]  # their readers after the gap
+
+
+def regather(program: Program) -> None:
+    early = upstream_of_heavy(program.graph)
+    clock = dict(zip(program.graph.nodes, itertools.accumulate(map(is_heavy, program.graph.nodes)), strict=True))
+    position = {node: index for index, node in enumerate(program.graph.nodes)}
+    reuses, seen = [], set()
+    for node in program.graph.find_nodes(op="call_function", target=ops.reshard):
+        if node in early and node not in seen and node.meta[STEP].move is Move.ALL_GATHER:
+            copies = sorted(_copies(node, early), key=position.__getitem__)
+            seen.update(copies)
+            readers = sorted({user for copy in copies for user in copy.users} - {*copies}, key=position.__getitem__)
+            gaps = [clock[after] - clock[before] for before, after in itertools.pairwise(readers)]
+            if gaps and max(gaps) >= SHORTEST_GAP:
+                kept = program.cost.local_bytes(program.type_of(node), program.layout_of(node))
+                reuses.append(_Reuse(max(gaps), kept, copies, readers[gaps.index(max(gaps)) + 1 :]))
+
+    budget = program.options.profile.keep_gathered_bytes
+    for reuse in sorted(reuses, key=lambda reuse: reuse.gap):
+        if reuse.kept_bytes <= budget:
+            budget -= reuse.kept_bytes
+        else:
+            _repeat(program.graph, reuse)
+    program.graph.eliminate_dead_code()
+
+
+def _copies(gather: fx.Node, early: set[fx.Node]) -> set[fx.Node]:
+    copies, stack = {gather}, [gather]
+    while stack:
+        for user in stack.pop().users:
+            if user in early and user not in copies and user.op != "output" and len(user.all_input_nodes) == 1:
+                copies.add(user)
+                stack.append(user)
+    return copies
+
+
+def _repeat(graph: fx.Graph, reuse: _Reuse) -> None:
+    again: dict[fx.Node, fx.Node] = {}
+    in_backward = reuse.later[0].meta.get("partitioner_tag") == "is_backward"
+    with graph.inserting_before(reuse.later[0]):
+        for node in reuse.copies:
+            again[node] = graph.node_copy(node, lambda argument: again.get(argument, argument))
+            again[node].meta.pop("recompute", None)
+            if in_backward:
+                again[node].meta["partitioner_tag"] = "must_be_in_backward"
+    for reader in reuse.later:
+        for operand in operands(reader):
+            reader.replace_input_with(operand, again.get(operand, operand))

@@ -1,0 +1,69 @@
+"""Makes each change of layout a node: one step of a route, shared by all who need it."""
+
+import collections
+import itertools
+
+from torch import fx
+
+from spmd_compiler import ops
+from spmd_compiler.layout import Layout
+from spmd_compiler.program import (
+    DISTRIBUTED,
+    LAYOUT,
+    STEP,
+    STRATEGY,
+    Program,
+    is_getitem,
+    operands,
+    replace_operands,
+)
+from spmd_compiler.routes import Step, route
+
+_INHERITED = ("stack_trace", "nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "autograd_backward")
+
+
+def reshard(program: Program) -> None:
+    readers = [node for node in program.graph.nodes if node.op != "placeholder" and not is_getitem(node)]
+    wanted: dict[fx.Node, dict[Layout, None]] = collections.defaultdict(dict)
+    for reader in readers:
+        for operand, layout in zip(operands(reader), reader.meta[STRATEGY].operands, strict=True):
+            if layout != operand.meta[LAYOUT]:
+                wanted[operand][layout] = None
+    trees = {value: _route_tree(program, value, list(layouts)) for value, layouts in wanted.items()}
+    made: dict[tuple[fx.Node, Layout], fx.Node] = {}
+    numbers = itertools.count()
+
+    def in_layout(value: fx.Node, layout: Layout, reader: fx.Node) -> fx.Node:
+        if layout == value.meta[LAYOUT]:
+            return value
+        if (value, layout) not in made:
+            step = trees[value][layout]
+            source = in_layout(value, step.source, reader)
+            with program.graph.inserting_before(reader):
+                node = made[value, layout] = program.graph.call_function(ops.reshard, (source, next(numbers)))
+            origin = value if reader.op == "output" else reader
+            node.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+            node.meta |= {"val": value.meta["val"], STEP: step, LAYOUT: layout, DISTRIBUTED: True}
+            node.name = program.graph._graph_namespace.create_name(step.move.value, node)
+        return made[value, layout]
+
+    for reader in readers:
+        pairs = list(zip(operands(reader), reader.meta[STRATEGY].operands, strict=True))
+        if any(layout != operand.meta[LAYOUT] for operand, layout in pairs):
+            replace_operands(reader, [in_layout(operand, layout, reader) for operand, layout in pairs])
+
+
+def _route_tree(program: Program, value: fx.Node, wanted: list[Layout]) -> dict[Layout, Step]:
+    """The last step to each layout. The dearest goes first, because the others are often a slice of it."""
+    tensor, origin = program.type_of(value), value.meta[LAYOUT]
+
+    def time(source: Layout, target: Layout) -> float:
+        return program.cost.reshard_time(tensor, source, target, frozenset())
+
+    tree: dict[Layout, Step] = {}
+    for target in sorted(wanted, key=lambda target: -time(origin, target)):
+        nearest = min([origin, *tree], key=lambda source: time(source, target))  # noqa: B023
+        for step in route(tensor.shape, nearest, target):
+            if step.target != origin:
+                tree.setdefault(step.target, step)
+    return tree

@@ -1,0 +1,254 @@
+"""Runs AOTAutograd on the global program, and plans and compiles the graphs that it calls back with.
+
+At run time its wrappers get the DTensors themselves. All that they know of them is right, because it is global.
+"""
+
+import collections
+import dataclasses
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.compile_utils import fx_graph_cse
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.checkpoint import CheckpointPolicy
+
+from spmd_compiler import passes, reporting
+from spmd_compiler.capture import inductor
+from spmd_compiler.compiler import LocalProgram, run_eagerly
+from spmd_compiler.decompositions import decompositions
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.mesh import Mesh, Placed
+from spmd_compiler.options import Options
+from spmd_compiler.passes.spill import spill
+from spmd_compiler.program import (
+    DEMANDS,
+    DISTRIBUTED,
+    INCOMING_GRADIENT,
+    LAYOUT,
+    MEETS_DISTRIBUTED,
+    PARAMETER,
+    PLACED,
+    STEP,
+    STRATEGY,
+    Demand,
+    Follows,
+    Program,
+    Unpinned,
+    communicates,
+    exchanges,
+    is_input_write,
+    is_random,
+    is_tensor,
+)
+from spmd_compiler.runtime.agreement import Agreement, digest
+from spmd_compiler.runtime.calling import Boxed, on_dtensors
+from spmd_compiler.runtime.views import ReadOnlyView, lost_write
+from spmd_compiler.sizes import Symbols
+
+# The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
+_first_hints: dict[str, dict] = {}
+
+
+class AnyTangent:
+    """Takes the place of what AOTAutograd expects of an incoming gradient. Our own boundary converts it."""
+
+
+def process_tangent(stock: Callable[..., Any], x: Any, expected: Any, *args: Any, **kwargs: Any) -> Any:
+    return (x, [x]) if isinstance(expected, AnyTangent) else stock(x, expected, *args, **kwargs)
+
+
+class Compilation:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        mesh: Mesh,
+        options: Options,
+        symbols: Symbols,
+        demands: list[Demand],
+        where: str,
+    ) -> None:
+        self.module, self.inputs, self.demands, self.where = module, inputs, demands, where
+        self.mesh, self.options, self.symbols = mesh, options, symbols
+        self.in_compiled_autograd = torch._dynamo.compiled_autograd.in_compiled_autograd_region
+        self.placed: list[Placed | None] = []  # the results of forward, then those of backward
+        self.forward_count = 0
+        self.check: Agreement | None = None
+        self.shared = inductor.SharedState()
+
+    def compile(self) -> Callable[..., Any]:
+        # Our reshards are already shared where they should be, and effects need no tokens once in order.
+        with torch._functorch.config.patch(cse=False, unlift_effect_tokens=True), inductor.configured(self.options):
+            backend = aot_autograd(
+                fw_compiler=self._compile_forward,
+                bw_compiler=self._compile_backward,
+                inference_compiler=self._compile_inference,
+                partition_fn=self._partition,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,
+            )
+            compiled = backend(self.module, self.inputs)
+        del self.module, self.inputs  # backward compiles later, and must not keep the first call's tensors alive
+        return compiled
+
+    def _program(self, module: fx.GraphModule) -> Program:
+        return Program(module, self.mesh, self.options, self.symbols, TracingContext.get().fake_mode)
+
+    def _argument(self, description: Any) -> tuple[str, Any]:
+        """The name and the value of an input on this first call."""
+        if isinstance(description, descriptors.ParamAOTInput | descriptors.BufferAOTInput):
+            return description.target, operator.attrgetter(description.target)(self.module)
+        if isinstance(description, descriptors.ViewBaseAOTInput | descriptors.SyntheticBaseAOTInput):
+            name, view = self._argument(description.base_of)
+            if isinstance(view, DTensor) and isinstance(description, descriptors.SyntheticBaseAOTInput):
+                raise _shared_storage(name, self.where)
+            return name, view if view._base is None else view._base
+        if not isinstance(description, descriptors.PlainAOTInput):
+            return str(description), None
+        if self.in_compiled_autograd:
+            return f"input {description.idx}", [*self.inputs[0], *self.inputs[1:]][description.idx]
+        source = getattr(self.placeholders[description.idx], "_dynamo_source", None)
+        return _readable(source.name) if source else str(description.idx), self.inputs[description.idx]
+
+    def _demand(self, description: Any) -> Demand:
+        if isinstance(description, descriptors.PlainAOTOutput):
+            return self.demands[description.idx]
+        if isinstance(description, descriptors.InputMutationAOTOutput | descriptors.GradAOTOutput):
+            is_gradient = isinstance(description, descriptors.GradAOTOutput)
+            x = self._argument(description.grad_of if is_gradient else description.mutated_input)[1]
+            if isinstance(x, DTensor):
+                return Placed.of(x).settled() if is_gradient else Placed.of(x)
+        return None
+
+    def _plan(self, module: fx.GraphModule) -> Program:
+        program, output = self._program(module), module.graph.output_node()
+        self.placeholders = self.module.graph.find_nodes(op="placeholder")
+        demands = output.meta[DEMANDS] = [self._demand(each) for each in output.meta["desc"]]
+        arguments = {}
+        for node in module.graph.find_nodes(op="placeholder"):
+            description = node.meta.get("desc")
+            if isinstance(description, descriptors.TangentAOTInput):
+                index = output.meta["desc"].index(description.output)
+                demand = demands[index]
+                node.meta[PLACED] = Follows(index) if isinstance(demand, Unpinned) else demand and demand.settled()
+                node.meta[INCOMING_GRADIENT] = True
+            elif is_tensor(node):
+                _, x = arguments[node] = self._argument(description)
+                node.meta[PLACED] = Placed.of(x) if isinstance(x, DTensor) else None
+                node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (x is not None and x.requires_grad and x.is_leaf)
+        self._check_writes(module.graph, arguments)
+        self._fix_hints(program)
+        passes.run(passes.PLANNING, program)
+        self.placed = [demand if isinstance(demand, Placed) else None for demand in demands]
+        self.check = self._agreement(program, arguments)
+        return program
+
+    def _fix_hints(self, program: Program) -> None:
+        inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+        symbols = free_symbols([x for x in inputs if isinstance(x, torch.Tensor | torch.SymInt)])
+        known = program.fake_mode.shape_env.backed_var_to_val if symbols else {}
+        if hints := {symbol: int(known[symbol]) for symbol in symbols if symbol in known}:
+            types = [program.type_of(node) for node in program.graph.nodes if is_tensor(node)]
+            self.symbols.hints = _first_hints.setdefault(digest(f"{self.where}{types}".encode()), hints)
+
+    def _check_writes(self, graph: fx.Graph, arguments: dict[fx.Node, tuple[str, Any]]) -> None:
+        """Refuses a write that would not reach everything that it reaches on one device."""
+        mutations = [d for d in graph.output_node().meta["desc"] if isinstance(d, descriptors.InputMutationAOTOutput)]
+        written = [self._argument(description.mutated_input) for description in mutations]
+        written += [arguments[node.args[0]] for node in graph.nodes if is_input_write(node) and node.args[0] in arguments]
+        by_storage = collections.defaultdict(list)
+        for _, x in arguments.values():
+            if isinstance(x, DTensor):
+                by_storage[x._local_tensor.untyped_storage()._cdata].append(x)
+        for name, x in written:
+            if isinstance(x, ReadOnlyView):
+                raise lost_write(x.made_at)
+            others = by_storage[x._local_tensor.untyped_storage()._cdata] if isinstance(x, DTensor) else []
+            if any(other is not x and _overlap(x._local_tensor, other._local_tensor) for other in others):
+                raise _shared_storage(name, self.where)
+
+    def _agreement(self, program: Program, arguments: dict[fx.Node, tuple[str, Any]]) -> Agreement | None:
+        """A graph that needs no other rank is not checked, since it may well be called on one rank alone."""
+        nodes = [node for node in program.graph.nodes if node.op == "call_function" and node.meta.get(DISTRIBUTED)]
+        replicated = any(node.meta[MEETS_DISTRIBUTED] for node in arguments)
+        needed = replicated or any(communicates(node) or exchanges(node) for node in nodes)
+        if not (needed and self.options.check_ranks and self.mesh.has_this_rank) or self.in_compiled_autograd:
+            return None
+        text = [(str(n.target), [a for a in n.args if isinstance(a, float)]) for n in nodes if STEP not in n.meta]
+        facts = {
+            "the options": str(self.options.profile),
+            "the program": f"{len(text)} ops with checksum {digest(str(text).encode())}",
+        }
+        positions = {node: i for i, node in enumerate(program.graph.find_nodes(op="placeholder"))}
+        names = {positions[n]: name for n, (name, _) in arguments.items() if n.meta[PLACED] or n.meta[MEETS_DISTRIBUTED]}
+        return Agreement(self.mesh, self.where, facts, names)
+
+    def _partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        output = joint.graph.output_node().meta
+        joint.graph = fx_graph_cse(joint.graph)
+        joint.graph.output_node().meta = output
+        self._plan(joint)
+        for node in joint.graph.nodes:
+            if is_random(node) or ((communicates(node) or exchanges(node)) and "recompute" not in node.meta):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        self.forward_count = kwargs["num_fwd_outputs"]
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **kwargs)
+        spill(self._program(forward), self._program(backward), self.forward_count)
+        return forward, backward
+
+    def _compile_inference(self, module: fx.GraphModule, _: Any) -> Boxed:
+        return self._compile(self._plan(module), self.placed, len(self.placed), "inference")
+
+    def _compile_forward(self, module: fx.GraphModule, _: Any) -> Boxed:
+        metadata = TracingContext.get().fw_metadata
+        metadata.subclass_tangent_meta[:] = [AnyTangent()] * len(metadata.subclass_tangent_meta)
+        metadata.bw_donated_idxs = []
+        program = self._program(module)
+        saved = [
+            self.mesh.placed_as(node.meta[LAYOUT], program.type_of(node).shape)
+            if is_tensor(node) and node.meta[DISTRIBUTED]
+            else None
+            for node in module.graph.output_node().args[0][self.forward_count :]
+        ]
+        return self._compile(program, self.placed[: self.forward_count] + saved, self.forward_count, "forward")
+
+    def _compile_backward(self, module: fx.GraphModule, _: Any) -> Boxed:
+        placed = self.placed[self.forward_count :]
+        with inductor.configured(self.options):
+            return self._compile(self._program(module), placed, len(placed), "backward")
+
+    def _compile(self, program: Program, placed: list[Placed | None], saved_from: int, phase: str) -> Boxed:
+        graph = fx.Graph()  # compiled autograd may yet inline the original, so it must not be scheduled
+        graph.output(graph.graph_copy(program.graph, {}))
+        program = dataclasses.replace(program, module=fx._lazy_graph_module._LazyGraphModule(program.module, graph))
+        use_inductor = self.options.inductor is not None
+        local = LocalProgram(program, placed, saved_from, inductor.select_decomp_table() if use_inductor else {})
+        reporting.record(self.where, phase, local)
+        compiled = inductor.compile_local(local, phase, self.shared) if use_inductor else run_eagerly(local.module)
+        return on_dtensors(compiled, local.signature, None if phase == "backward" else self.check)
+
+
+def _readable(source: str) -> str:
+    """`L['model']._modules['head']._parameters['weight']` as `model.head.weight`."""
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(first.numel() and second.numel() and torch._C._dynamo.guards.compute_overlapping_tensors([first, second], symbolic=False))
+
+
+def _shared_storage(name: str, where: str) -> SpmdError:
+    return SpmdError(
+        f"{where} writes to {name}, which shares memory with another argument without being a view of the same "
+        "DTensor. Pass one DTensor and take the views inside the function, or pass a clone."
+    )

@@ -1,0 +1,99 @@
+"""Takes a graph from Dynamo: finds what it says about DTensors, and hands it to AOTAutograd."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import variables
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+from torch._inductor.compile_fx import compile_fx
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import FloorDiv
+
+from spmd_compiler.capture.advice import placed_in_eager
+from spmd_compiler.capture.aliases import separate_views
+from spmd_compiler.capture.autograd import Compilation
+from spmd_compiler.capture.origins import Origin, example, origin_of
+from spmd_compiler.mesh import Mesh
+from spmd_compiler.options import Options
+from spmd_compiler.program import Demand, Unpinned
+from spmd_compiler.sizes import Symbols
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
+) -> Callable[..., Any]:
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node)) if origin_of(x)}.values()
+    dtensors = [(fake, origin) for fake in fakes if (origin := origin_of(fake))]
+    if not dtensors:
+        inductor = Options.parse(given, mode, "cpu", use_inductor).inductor
+        return module.forward if inductor is None else compile_fx(module, inputs, config_patches=dict(inductor))
+
+    mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
+    options = Options.parse(given, mode, mesh.device_mesh.device_type, use_inductor)
+    for node in nodes:
+        _expose_attention_dropout(node)
+    demands = _demands(module.graph)
+    epilogue = separate_views(module, demands)
+    code = InstructionTranslator.current_tx().f_code
+    where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    compiled = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where).compile()
+    return compiled if epilogue is None else lambda *args: epilogue(compiled(*args))
+
+
+def _demands(graph: fx.Graph) -> list[Demand]:
+    """How each result must be placed. A result that becomes `x.grad` is placed like `x`."""
+    owners = {}
+    for owner, stores in InstructionTranslator.current_tx().output.side_effects.store_attr_mutations.items():
+        if isinstance(owner, variables.TensorVariable) and isinstance(stores.get("grad"), variables.TensorVariable):
+            owners[id(example(stores["grad"].as_proxy().node))] = example(owner.as_proxy().node)
+
+    def demand(fake: Any) -> Demand:
+        if id(fake) in owners:
+            return placed_in_eager(owners[id(fake)]).settled() if origin_of(owners[id(fake)]) else None
+        if not (origin := origin_of(fake)):
+            return None
+        if origin.node and str(getattr(origin.node.target, "__name__", "")).endswith("_like"):
+            return placed_in_eager(fake).settled()  # it reads no data, so nothing else would say how to cut it
+        return origin.placed or Unpinned(origin.mesh)
+
+    return [demand(example(node)) for node in graph.output_node().args[0]]
+
+
+def _guard_multiples(dtensors: list[tuple[torch.Tensor, Origin]]) -> Symbols:
+    """A symbolic dim that is cut twice, or in strides, has a regular layout only where it divides evenly."""
+    symbols = Symbols()
+    for fake, origin in dtensors:
+        cuts = [
+            (p.dim, ranks, getattr(p, "split_factor", 1))
+            for ranks, p in zip(origin.mesh.shape, origin.placed.placements if origin.placed else (), strict=False)
+            if isinstance(p, Shard | _StridedShard)
+        ]
+        for dim, group in itertools.groupby(sorted(cuts), key=lambda cut: cut[0]):
+            _, ranks, strides = zip(*group, strict=True)
+            size, divisor = fake.shape[dim], math.lcm(math.prod(ranks), *map(math.prod, zip(ranks, strides, strict=True)))
+            if isinstance(size, torch.SymInt) and divisor > max(ranks) and size.node.expr.is_Symbol and size % divisor == 0:
+                symbols.multiples[size.node.expr] = divisor * FloorDiv(size.node.expr, divisor)
+    return symbols
+
+
+def _expose_attention_dropout(node: fx.Node) -> None:
+    """A fused kernel's own dropout would depend on the layout."""
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        if node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"):
+            node.target = _unfused_attention
+            node.graph.owning_module.recompile()
+
+
+def _unfused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)

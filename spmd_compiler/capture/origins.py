@@ -1,0 +1,101 @@
+"""Remembers which of Dynamo's fake tensors stand for DTensors."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler import ops
+from spmd_compiler.errors import SpmdError, source_line
+from spmd_compiler.mesh import Mesh, Placed
+
+
+@dataclasses.dataclass
+class Origin:
+    """The fake is a DTensor, made by `node`. `placed` is known if the user chose it."""
+
+    mesh: DeviceMesh
+    node: fx.Node | None
+    placed: Placed | None = None
+    advised: Placed | None = None
+
+
+@dataclasses.dataclass
+class LocalShard:
+    """The fake is a plain tensor that differs by rank, since it comes from this call of `to_local`."""
+
+    node: fx.Node
+
+
+_TAG = "_spmd_origin"
+_COPY_ONLY_METADATA = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # from their second argument
+
+
+def origin_of(fake: Any) -> Origin | None:
+    tag = getattr(fake, _TAG, None)
+    return tag if isinstance(tag, Origin) else None
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def record_dtensor(fake: torch.Tensor, real: DTensor) -> None:
+    setattr(fake, _TAG, Origin(real.device_mesh, None, Placed.of(real)))
+
+
+def hides_dtensor(stock: Callable[[Any], bool], x: Any) -> bool:
+    return not isinstance(x, DTensor) and stock(x)
+
+
+def record_result(stock: Callable[..., Any], cls: Any, tx: Any, proxy: fx.Proxy, *args: Any, **kwargs: Any) -> Any:
+    variable, node = stock(cls, tx, proxy, *args, **kwargs), proxy.node
+    fake = example(node)
+    if not hasattr(fake, _TAG):
+        setattr(fake, _TAG, _infer(node))
+    elif node.target == "copy_" and not origin_of(fake):  # how Dynamo traces an in-place collective
+        source = getattr(example(node.args[1]), _TAG, None)
+        setattr(fake, _TAG, source if isinstance(source, LocalShard) else None)
+    return variable
+
+
+def _infer(node: fx.Node) -> Origin | LocalShard | None:
+    if node.target in (ops.constrain, ops.from_local):
+        placed = ops.placed_at(node.args[-2])
+        return Origin(placed.mesh, node, placed)
+    if node.target is ops.to_local:
+        return None if all(p.is_replicate() for p in ops.placed_at(node.args[1]).placements) else LocalShard(node)
+    if node.target is operator.getitem and node.args[0].target is torch.autograd.grad:
+        inputs = node.args[0].args[1] if len(node.args[0].args) > 1 else node.args[0].kwargs["inputs"]
+        tag = getattr(example(inputs[node.args[1]] if isinstance(inputs, list | tuple) else inputs), _TAG, None)
+        return Origin(tag.mesh, node, advised=tag.placed and tag.placed.settled()) if isinstance(tag, Origin) else tag
+    if "c10d_functional" in str(node.target):
+        return None
+    tags = list(_argument_tags(node))
+    shards = [tag for tag in tags if isinstance(tag, LocalShard)]
+    meshes = list({id(tag.mesh): tag.mesh for tag in tags if isinstance(tag, Origin)}.values())
+    if not meshes:
+        return shards[0] if shards else None
+    producer = node.args[0] if node.target is operator.getitem else node
+    if shards and not isinstance(producer.target, torch._ops.HigherOrderOperator):
+        raise SpmdError(
+            f"At {source_line(node)}, a DTensor meets a value from the to_local() at {source_line(shards[0].node)}, "
+            "which differs by rank. Make it a DTensor again with DTensor.from_local."
+        )
+    try:
+        return Origin(meshes[0] if len(meshes) == 1 else Mesh.covering(meshes).device_mesh, node)
+    except SpmdError as error:
+        raise SpmdError(f"At {source_line(node)}, {error}") from None
+
+
+def _argument_tags(node: fx.Node) -> Iterator[Any]:
+    for argument in node.args[:1] if node.target in _COPY_ONLY_METADATA else node.all_input_nodes:
+        if isinstance(example(argument), list | tuple):
+            yield from _argument_tags(argument)
+        else:
+            yield getattr(example(argument), _TAG, None)

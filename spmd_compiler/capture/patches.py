@@ -1,0 +1,105 @@
+"""The list of changes to torch. They hold only while Dynamo, under its lock, converts a frame for our backends."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from packaging.version import Version
+from torch._dynamo import convert_frame, variables
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import builder, builtin
+from torch._functorch._aot_autograd import frontend_utils
+from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
+from torch._subclasses import meta_utils
+
+from spmd_compiler.capture import api, autograd, guards, origins, whole_step
+from spmd_compiler.errors import SpmdError
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 13), (2, 16)
+
+
+class Patch(NamedTuple):
+    owner: Any
+    name: str
+    replacement: Callable[..., Any]  # takes the stock function first
+    reason: str
+
+
+PATCHES = {
+    "plain fakes": Patch(
+        meta_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "Fake a DTensor as its global tensor."
+    ),
+    "plain inputs": Patch(
+        frontend_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "The same for AOTAutograd's inputs."
+    ),
+    "no local symbols": Patch(
+        builder, "_automatic_dynamic", guards.outer_sizes_only, "Local sizes get no symbols, and so no guards."
+    ),
+    "no local guards": Patch(
+        builder.VariableBuilder, "wrap_tensor", guards.wrap_tensor, "Stock guards differ by rank and miss the shape."
+    ),
+    "inputs": Patch(
+        builder, "wrap_to_fake_tensor_and_record", guards.record_input, "Note and guard each input's placements."
+    ),
+    "intermediates": Patch(
+        builder, "construct_tensor_variable", origins.record_result, "Note which results are DTensors."
+    ),
+    "type": Patch(variables.TensorVariable, "python_type", api.python_type, "For isinstance(x, DTensor)."),
+    "parameter type": Patch(
+        builtin, "is_traceable_wrapper_subclass", api.is_subclass, "For isinstance(x, Parameter) on a DTensor."
+    ),
+    "attributes": Patch(variables.TensorVariable, "dynamic_getattr", api.get_attribute, "For x.placements."),
+    "hasattr": Patch(variables.TensorVariable, "call_obj_hasattr", api.has_attribute, "For hasattr(x, 'to_local')."),
+    "methods": Patch(variables.TensorVariable, "call_method", api.call_method, "For x.redistribute(...)."),
+    "from_local": Patch(variables.TorchInGraphFunctionVariable, "call_function", api.call_function, "For from_local."),
+    "functions": Patch(
+        variables.UserFunctionVariable, "call_function", api.call_function, "For constrain and the factories."
+    ),
+    "optimizers": Patch(
+        InstructionTranslatorBase, "call_function", whole_step.call_function, "Trace torch.optim without graph breaks."
+    ),
+    "gradients": Patch(
+        AOTDispatchAutograd, "process_runtime_tangent", autograd.process_tangent, "Let DTensor gradients in."
+    ),
+}
+
+# What Dynamo leaves to eager would run on stock DTensor, which may refuse it.
+DYNAMO_CONFIG = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True, "trace_autograd_ops": True}
+
+
+def install_for(*backends: Callable) -> None:
+    """The one lasting change: `torch.compile` offers a backend no hook that runs before tracing."""
+    check_version(torch.__version__)
+    stock = convert_frame._compile
+
+    @functools.wraps(stock)
+    def compile_frame(code: Any, globals: Any, locals: Any, builtins: Any, closure: Any, compiler: Any, *a: Any, **k: Any) -> Any:
+        backend = compiler
+        while backend is not None and not any(backend is ours for ours in backends):
+            backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
+        with contextlib.nullcontext() if backend is None else _applied():
+            return stock(code, globals, locals, builtins, closure, compiler, *a, **k)
+
+    convert_frame._compile = compile_frame
+
+
+def check_version(version: str) -> None:
+    if not OLDEST_TORCH <= Version(version).release[:2] <= NEWEST_TORCH:
+        tested = " to ".join(".".join(map(str, bound)) for bound in (OLDEST_TORCH, NEWEST_TORCH))
+        raise SpmdError(f"spmd-compiler relies on torch's internals and is tested with torch {tested}, not {version}")
+
+
+@contextlib.contextmanager
+def _applied() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG))
+        for owner, name, replacement, _ in PATCHES.values():
+            stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
+        yield
+
+
+def _around(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: replacement(stock, *args, **kwargs)  # a function, so that it binds as a method

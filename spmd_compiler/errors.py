@@ -1,0 +1,20 @@
+"""The one error type, and the user's line that it names."""
+
+import re
+
+import torch
+from torch import fx
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+
+class SpmdError(RuntimeError):
+    """A program, layout or option that cannot be run as given."""
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost `file:line` outside torch and this package that made `node`, or an empty string."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    libraries = (torch.__path__[0], __file__.removesuffix("errors.py"))
+    users = [frame for frame in frames if not frame[0].startswith(libraries)] or frames
+    return ":".join(users[-1]) if users else ""

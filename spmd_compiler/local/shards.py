@@ -1,0 +1,79 @@
+"""Between a graph's padded shards and the local tensors that DTensors hold."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+
+from spmd_compiler import ops
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.local.tile import Tile, pad_dim
+from spmd_compiler.mesh import Placed
+from spmd_compiler.sizes import Size, is_static
+
+
+def pad(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    for dim, size in enumerate(shape):
+        if not statically_known_true(x.shape[dim] == size):
+            x = pad_dim(x, dim, 0, size - x.shape[dim])
+    return x
+
+
+def trim(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    for dim, size in enumerate(shape):
+        if not statically_known_true(x.shape[dim] == size):
+            x = torch.ops.aten.slice(x, dim, 0, size)
+    return x
+
+
+def to_local(x: Tensor, tile: Tile, placed: Placed) -> Tensor:
+    shape, regular = [tile.evaluate(size) for size in tile.tensor.shape], tile.mesh.regular(placed, tile.tensor.shape)
+    x = trim(x, ops.shard_shape(shape, regular))
+    for dim, kept in _irregular_positions(tile, placed, regular).items():
+        x = x.index_select(dim, torch.tensor(kept, dtype=torch.int64, device=x.device))
+    return x
+
+
+def from_local(x: Tensor, tile: Tile, placed: Placed) -> Tensor:
+    shape, regular = [tile.evaluate(size) for size in tile.tensor.shape], tile.mesh.regular(placed, tile.tensor.shape)
+    for size, expected in zip(x.shape, ops.shard_shape(shape, placed), strict=True):
+        if size != expected:
+            raise SpmdError(f"from_local got a local tensor of shape {tuple(x.shape)} for the global shape {shape}")
+    for dim, kept in _irregular_positions(tile, placed, regular).items():
+        zeros = x.new_zeros([*x.shape[:dim], tile.shape[dim], *x.shape[dim + 1 :]])
+        x = zeros.index_copy(dim, torch.tensor(kept, dtype=torch.int64, device=x.device), x)
+    return pad(x, tile.shape)
+
+
+def _irregular_positions(tile: Tile, placed: Placed, regular: Placed) -> dict[int, list[int]]:
+    """For each dim with an irregular placement: where this rank's elements lie in its shard under `regular`."""
+    found = {}
+    for given, kept in zip(placed.placements, regular.placements, strict=True):
+        if given != kept and isinstance(given, Shard | _StridedShard):
+            extent = int(tile.evaluate(tile.tensor.shape[given.dim]))
+            index = {position: at for at, position in enumerate(_held_positions(extent, given.dim, regular))}
+            found[given.dim] = [index[position] for position in _held_positions(extent, given.dim, placed)]
+    return found
+
+
+def _held_positions(extent: int, dim: int, placed: Placed) -> list[int]:
+    with _disable_current_modes():
+        positions = torch.arange(extent).view(*[1] * dim, extent)
+        for ranks, rank, each in zip(placed.mesh.shape, placed.mesh.get_coordinate(), placed.placements, strict=True):
+            if isinstance(each, Shard | _StridedShard) and each.dim == dim:
+                positions = each._split_tensor(positions, ranks, with_padding=False)[0][rank]
+        return positions.flatten().tolist()
+
+
+def in_storage(x: Tensor, storage: tuple[Size, tuple[Size, ...], Size], evaluate: Callable[[Size], Any]) -> Tensor:
+    """`x` at the offset and strides, in a storage of the length, that it had when it was traced."""
+    length, strides, offset = storage
+    view = (x.shape, [evaluate(stride) for stride in strides], evaluate(offset))
+    if is_static(*strides) and offset == 0 and x.storage_offset() == 0 and x.stride() == strides:
+        return x
+    return x.new_zeros(evaluate(length)).as_strided_scatter(x, *view).as_strided(*view)

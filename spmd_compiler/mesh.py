@@ -1,0 +1,177 @@
+"""The mesh of a graph, and the translation between DTensor placements and layouts."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import _disable_current_modes
+
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.layout import SUM, Cut, Layout, Pending, Ranks, State, chunk_cut, is_valid, with_state
+from spmd_compiler.sizes import Shape, divides
+
+LayoutArgument = Placement | Sequence[Placement] | Mapping[str, Placement]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """How a DTensor is distributed."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+
+    @staticmethod
+    def of(tensor: DTensor) -> "Placed":
+        return Placed(tensor.device_mesh, tuple(tensor.placements))
+
+    @staticmethod
+    def replicated(mesh: DeviceMesh) -> "Placed":
+        return Placed(mesh, (Replicate(),) * mesh.ndim)
+
+    def settled(self) -> "Placed":
+        """With nothing pending, as a gradient is placed."""
+        return Placed(self.mesh, tuple(Replicate() if p.is_partial() else p for p in self.placements))
+
+    def __deepcopy__(self, memo: dict) -> "Placed":
+        return self
+
+
+def parse_placements(layout: LayoutArgument, mesh: DeviceMesh, ndim: int) -> tuple[Placement, ...]:
+    """A user's layout argument as one checked placement per mesh dimension."""
+    if isinstance(layout, Mapping):
+        names = mesh.mesh_dim_names or ()
+        for name in layout:
+            if name not in names:
+                raise SpmdError(f"the mesh has no dimension named {name!r}; its names are {list(names)}")
+        layout = [layout.get(name, Replicate()) for name in names or [""] * mesh.ndim]
+    placements = [layout] if isinstance(layout, Placement) else list(layout)
+    if len(placements) != mesh.ndim or not all(isinstance(p, Placement) for p in placements):
+        raise SpmdError(f"a layout needs a placement for each of the {mesh.ndim} mesh dimensions, but got {layout!r}")
+    for index, placement in enumerate(placements):
+        if isinstance(placement, Shard | _StridedShard) and not -ndim <= placement.dim < ndim:
+            raise SpmdError(f"{placement!r} is out of range for a tensor with {ndim} dims")
+        if type(placement) is Shard:
+            placements[index] = Shard(placement.dim % ndim)
+    return tuple(placements)
+
+
+class Mesh:
+    """The axes of all the DTensors in one graph."""
+
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        self.device_mesh = device_mesh
+        self.ranks: Ranks = tuple(device_mesh.shape)
+        self.names: tuple[str, ...] = device_mesh.mesh_dim_names or tuple(f"m{i}" for i in range(device_mesh.ndim))
+        coordinate = device_mesh.get_coordinate()
+        self.has_this_rank = coordinate is not None
+        self.coordinate: tuple[int, ...] = tuple(coordinate or [0] * device_mesh.ndim)
+
+    @staticmethod
+    def covering(meshes: Iterable[DeviceMesh]) -> "Mesh":
+        """The smallest mesh of which all of `meshes` are sub-meshes."""
+        distinct = sorted(dict.fromkeys(meshes), key=lambda mesh: -mesh.ndim)
+        candidates, root = [distinct[0]], distinct[0]._get_root_mesh()
+        used = {axis for mesh in distinct for axis in _axis_keys(mesh)}
+        if root.mesh_dim_names and not used <= set(_axis_keys(distinct[0])) and used <= set(_axis_keys(root)):
+            names = [name for name, axis in zip(root.mesh_dim_names, _axis_keys(root), strict=True) if axis in used]
+            candidates.append(root[tuple(names)])
+        for candidate in candidates:
+            if used <= set(_axis_keys(candidate)):
+                return Mesh(candidate)
+        raise SpmdError(f"these meshes are not slices of one mesh: {', '.join(map(repr, distinct))}")
+
+    @functools.cached_property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return self.device_mesh.get_all_groups()
+
+    def group_ranks(self, axis: int) -> list[int]:
+        """For each coordinate along `axis`, its rank in the process group: a mesh need not be in rank order."""
+        return [dist.get_group_rank(self.groups[axis], rank) for rank in _line(self.device_mesh, axis)]
+
+    def span(self, axis: int) -> int:
+        """Over how many consecutive ranks a group of `axis` reaches. The same on every rank."""
+        return int(np.ptp(_rank_array(self.device_mesh), axis=axis).max()) + 1
+
+    def axes_of(self, mesh: DeviceMesh) -> list[int]:
+        if mesh == self.device_mesh:
+            return list(range(mesh.ndim))
+        return [_axis_keys(self.device_mesh).index(axis) for axis in _axis_keys(mesh)]
+
+    def layout_of(self, placed: Placed, shape: Shape) -> Layout:
+        return self._translate(self.regular(placed, shape), shape)[0]
+
+    def layout_of_shards(self, placed: Placed, shape: Shape) -> Layout:
+        """The layout that local tensors form. Irregular shards become terms of a sum, each in its own place."""
+        layout, regular = self.layout_of(placed, shape), self.regular(placed, shape)
+        for axis, given, kept in zip(self.axes_of(placed.mesh), placed.placements, regular.placements, strict=True):
+            layout = layout if given == kept else with_state(layout, axis, SUM)
+        return layout
+
+    def regular(self, placed: Placed, shape: Shape) -> Placed:
+        """`placed`, with Replicate for each placement that no layout can express (a chunk of uneven chunks, say)."""
+        placements = list(placed.placements)
+        while (irregular := self._translate(Placed(placed.mesh, tuple(placements)), shape)[1]) is not None:
+            placements[irregular] = Replicate()
+        return Placed(placed.mesh, tuple(placements))
+
+    def _translate(self, placed: Placed, shape: Shape) -> tuple[Layout, int | None]:
+        """The layout, or else the index of a placement that has none."""
+        layout: Layout = (None,) * len(self.ranks)
+        for index, (axis, placement) in enumerate(zip(self.axes_of(placed.mesh), placed.placements, strict=True)):
+            if placement.is_replicate() or self.ranks[axis] == 1:
+                continue
+            state = None if 0 in shape else _state_of(placement, shape, layout, self.ranks[axis], self.ranks)
+            layout = with_state(layout, axis, state)
+            if state is None or not is_valid(layout):
+                return layout, index
+        return layout, None
+
+    def placed_as(self, layout: Layout, shape: Shape, on: DeviceMesh | None = None) -> Placed | None:
+        """The plain placements, on this mesh or a sub-mesh, that mean `layout`, if there are any."""
+        on = on or self.device_mesh
+        placements = tuple(
+            Shard(state.dim) if isinstance(state, Cut) else Partial(state.op) if state else Replicate()
+            for state in map(layout.__getitem__, self.axes_of(on))
+        )
+        placed = Placed(on, placements)
+        return placed if self._translate(placed, shape) == (layout, None) else None
+
+
+def _state_of(placement: Placement, shape: Shape, earlier: Layout, ranks: int, all_ranks: Ranks) -> State:
+    if type(placement) is Partial:
+        return Pending(placement.reduce_op)
+    if not isinstance(placement, Shard | _StridedShard):
+        return None
+    dim = placement.dim % len(shape)
+    before = [(state, all_ranks[a]) for a, state in enumerate(earlier) if isinstance(state, Cut) and state.dim == dim]
+    if any(cut.size != count for cut, count in before):
+        return None
+    if isinstance(placement, _StridedShard):
+        if before or not divides(placement.split_factor * ranks, shape[dim]):
+            return None
+        return Cut(dim, placement.split_factor, ranks)
+    if before and all(divides(ranks, cut.outer) for cut, _ in before):  # the cut that a strided shard left room for
+        return Cut(dim, 1, ranks)
+    return chunk_cut(shape, dim, earlier, ranks)
+
+
+def _line(mesh: DeviceMesh, axis: int) -> list[int]:
+    """The global ranks along `axis` through this rank."""
+    index = list(mesh.get_coordinate() or [0] * mesh.ndim)
+    index[axis] = slice(None)
+    return _rank_array(mesh)[tuple(index)].tolist()
+
+
+@functools.lru_cache(maxsize=64)
+def _rank_array(mesh: DeviceMesh) -> np.ndarray:
+    with _disable_current_modes():
+        return mesh.mesh.numpy()
+
+
+def _axis_keys(mesh: DeviceMesh) -> list[tuple[int, ...]]:
+    return [tuple(_line(mesh, axis)) for axis in range(mesh.ndim)]

@@ -1,0 +1,164 @@
+"""What the passes work on: an FX graph at global shapes, and what they record on its nodes."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd_compiler import ops
+from spmd_compiler.cost import CostModel
+from spmd_compiler.layout import Layout, whole
+from spmd_compiler.local.strides import Order, order_of
+from spmd_compiler.mesh import Mesh, Placed
+from spmd_compiler.options import Options
+from spmd_compiler.sizes import Size, Symbols, TensorType, floor_div, is_static
+
+aten = torch.ops.aten
+
+# Keys of `node.meta`.
+PLACED = "spmd_placed"  # on an input: its Placed, or a Follows; absent if it is a plain tensor
+PARAMETER = "spmd_parameter"  # on an input: it is a weight, not data
+INCOMING_GRADIENT = "spmd_incoming_gradient"  # on an input: nothing guards how it arrives
+DEMANDS = "spmd_demands"  # on the output: for each result a Placed, an Unpinned, or None for a plain tensor
+DISTRIBUTED = "spmd_distributed"  # the compiler partitions this node; other nodes run as written on each rank
+MEETS_DISTRIBUTED = "spmd_meets_distributed"  # on a plain input: it is taken to be the same on every rank
+STRATEGY = "spmd_strategy"
+LAYOUT = "spmd_layout"
+STEP = "spmd_step"  # on a reshard
+BUCKET = "spmd_bucket"  # on the start of a bucket: its channel, and the step of each member
+
+
+class Unpinned(NamedTuple):
+    """An output whose layout the solver chooses, except that it may not cut these (dim of `mesh`, dim) pairs."""
+
+    mesh: DeviceMesh
+    forbidden: frozenset[tuple[int, int]] = frozenset()
+
+
+class Follows(NamedTuple):
+    """An incoming gradient, which is placed like the output with this index."""
+
+    output: int
+
+
+Demand = Placed | Unpinned | None
+
+
+@dataclasses.dataclass
+class Program:
+    module: fx.GraphModule
+    mesh: Mesh
+    options: Options
+    symbols: Symbols
+    fake_mode: FakeTensorMode
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    @functools.cached_property
+    def cost(self) -> CostModel:
+        return CostModel(self.mesh, self.options.profile, self.symbols)
+
+    def type_of(self, node: fx.Node) -> TensorType:
+        return self.symbols.type_of(node.meta["val"])
+
+    def symint(self, size: Size) -> Any:
+        return size if is_static(size) else self.fake_mode.shape_env.create_symintnode(size, hint=None)
+
+    def order_of(self, node: fx.Node) -> Order:
+        return order_of(node.meta["val"], lambda size: self.cost.estimate(self.symbols.size(size)))
+
+    def storage_of(self, node: fx.Node) -> tuple[Size, tuple[Size, ...], Size]:
+        """The length of the storage, the strides and the offset of the global tensor."""
+        value, size = node.meta["val"], self.symbols.size
+        length = floor_div(size(value.untyped_storage().nbytes()), value.dtype.itemsize)
+        return length, tuple(map(size, value.stride())), size(value.storage_offset())
+
+    def layout_of(self, node: fx.Node) -> Layout:
+        return node.meta.get(LAYOUT) or whole(self.mesh.ranks)
+
+
+Pass = Callable[[Program], None]
+
+SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The tensor arguments whose data `node` reads, in order, repeats included."""
+    found: list[fx.Node] = []
+    if node.target not in SIZE_QUERIES:
+        fx.node.map_arg((node.args, node.kwargs), found.append)
+    return [argument for argument in found if is_tensor(argument)]
+
+
+def replace_operands(node: fx.Node, replacements: list[fx.Node]) -> None:
+    remaining = iter(replacements)
+    node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: next(remaining) if is_tensor(n) else n)
+
+
+def results(node: fx.Node) -> list[Any]:
+    value = node.meta.get("val")
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_input_write(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default and node.args[0].op == "placeholder"
+
+
+def communicates(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target is ops.reshard and node.meta[STEP].move.communicates
+
+
+def is_random(node: fx.Node) -> bool:
+    """Attention kernels are tagged as random for their dropout, which capture takes out of them."""
+    tags = getattr(node.target, "tags", ())
+    return torch.Tag.nondeterministic_seeded in tags and "attention" not in node.target.name()
+
+
+def is_heavy(node: fx.Node) -> bool:
+    """Matrix products, convolutions and attention: the ops that communication is arranged around."""
+    return STRATEGY in node.meta and node.op == "call_function" and node.meta[STRATEGY].is_heavy
+
+
+def upstream_of_heavy(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that no heavy op comes before, and that can therefore run at any time."""
+    early: set[fx.Node] = set()
+    for node in graph.nodes:
+        if not is_heavy(node) and early.issuperset(node.all_input_nodes):
+            early.add(node)
+    return early
+
+
+def is_user_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "").startswith("_c10d_functional")
+
+
+def start_bucket(values: list[torch.Tensor]) -> None:
+    """The target of a node that starts a collective. `reshard(start, i)` then waits for the `i`th value."""
+
+
+def regroup(x: torch.Tensor, groups: list[int]) -> torch.Tensor:
+    """Flattens each group of consecutive dims. In a forward graph, the node with this target does the reverse."""
+    for dim, count in enumerate(groups):
+        x = x.flatten(dim, dim + count - 1)
+    return x
+
+
+def exchanges(node: fx.Node) -> bool:
+    """Whether the op communicates by itself, as a halo exchange does."""
+    return node.op == "call_function" and STRATEGY in node.meta and bool(node.meta[STRATEGY].exchanging_axes)

@@ -1,0 +1,23 @@
+"""The table of rules. Importing a module of rules fills it."""
+
+from typing import Any
+
+from spmd_compiler.rules import (  # noqa: F401
+    attention,
+    batched,
+    convolution,
+    factories,
+    indexing,
+    matmul,
+    pointwise,
+    reductions,
+    views,
+    windows,
+)
+from spmd_compiler.rules.notation import RULES, Rule
+
+
+def rule_of(op: Any, args: tuple, kwargs: dict) -> Rule | None:
+    if op in RULES:
+        return RULES[op](*args, **kwargs)
+    return pointwise.elementwise(*args, **kwargs) if pointwise.is_elementwise(op) else None

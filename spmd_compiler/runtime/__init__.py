@@ -1,0 +1,1 @@
+"""What runs on every call: between DTensors and a compiled local graph."""

@@ -1,0 +1,80 @@
+"""Unwraps one DTensor for a local graph, and wraps one result."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from spmd_compiler import ops
+from spmd_compiler.local import shards
+from spmd_compiler.local.strides import Order, dense, dense_strides
+from spmd_compiler.mesh import Placed
+from spmd_compiler.sizes import chunk
+
+new_dtensor = torch.Tensor._dtensor__new__
+
+
+class Boundary:
+    """A graph holds the tensor as `regular`. With static sizes it pads and trims by itself; else that happens here."""
+
+    def __init__(self, placed: Placed, regular: Placed, dtype: torch.dtype, order: Order, static: bool) -> None:
+        self.placed, self.regular, self.dtype, self.order, self.static = placed, regular, dtype, order, static
+        self.is_regular = placed == regular
+        self.spec = functools.lru_cache(maxsize=64)(self._spec)
+        self.shard_shape = functools.lru_cache(maxsize=64)(lambda shape: tuple(ops.shard_shape(shape, regular)))
+        self.entering = functools.lru_cache(maxsize=64)(self._entering)
+
+    def unwrap(self, x: Tensor) -> Tensor:
+        """Also takes a gradient as its producer left it: in any placements, or plain."""
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.regular.mesh)
+        if x._spec.placements != self.regular.placements:
+            x = _redistributed(x, self.regular)
+        local, (shape, strides) = local_tensor(x), self.entering(x.shape)
+        if local.shape == shape and local.stride() == strides:
+            return local
+        return dense(shards.pad(local, shape), self.order) if x.numel() else local.new_empty(shape)
+
+    def wrap(self, local: Tensor, shape: tuple[int, ...]) -> DTensor:
+        if not self.static and local.shape != self.shard_shape(shape):
+            local = dense(shards.trim(local, self.shard_shape(shape)), self.order)
+        result = new_dtensor(DTensor, local, self.spec(shape), requires_grad=False)
+        return result if self.is_regular else _redistributed(result, self.placed)
+
+    def write_back(self, x: DTensor, unwrapped: Tensor) -> None:
+        """Carries the graph's write to `x`, if `unwrap` had to copy."""
+        if unwrapped.data_ptr() != local_tensor(x).data_ptr():
+            local_tensor(x).copy_(local_tensor(self.wrap(unwrapped, tuple(x.shape))))
+
+    def _entering(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        sizes = list(self.shard_shape(tuple(shape)) if self.static else shape)
+        for ranks, placement in zip(self.regular.mesh.shape, self.regular.placements, strict=True):
+            if isinstance(placement, Shard | _StridedShard) and not self.static:
+                sizes[placement.dim] = chunk(sizes[placement.dim], ranks)
+        return tuple(sizes), dense_strides(sizes, self.order)
+
+    def _spec(self, shape: tuple[int, ...]) -> DTensorSpec:
+        meta = TensorMeta(torch.Size(shape), dense_strides(shape, self.order), self.dtype)
+        return DTensorSpec(self.regular.mesh, self.regular.placements, meta)
+
+
+def local_tensor(x: DTensor) -> Tensor:
+    local = x._local_tensor
+    return local.trigger_wait() if type(local) is AsyncCollectiveTensor else local
+
+
+def plain_gradient(order: Order, x: Any) -> Tensor:
+    return dense(x.full_tensor() if isinstance(x, DTensor) else x, order)
+
+
+def _redistributed(x: DTensor, target: Placed) -> DTensor:
+    if not x.numel():
+        local = x._local_tensor.new_empty(ops.shard_shape(x.shape, target))
+        return DTensor.from_local(local, target.mesh, target.placements, shape=x.shape, stride=x.stride())
+    return x.detach().redistribute(target.mesh, target.placements)

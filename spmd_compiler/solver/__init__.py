@@ -1,0 +1,1 @@
+"""Chooses a strategy for every node."""
