@@ -6,13 +6,14 @@ from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.randomize import randomize
 from spmd_compiler.passes.regather import regather
 from spmd_compiler.passes.regions import find_regions
+from spmd_compiler.passes.rematerialize import rematerialize
 from spmd_compiler.passes.reshard import reshard
 from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.printing import format_program
 from spmd_compiler.program import Pass, Program
 
-PLANNING: list[Pass] = [simplify, find_regions, randomize, propagate, reshard, regather]
+PLANNING: list[Pass] = [simplify, find_regions, randomize, rematerialize, propagate, reshard, regather]
 ORDERING: list[Pass] = [schedule]
 
 

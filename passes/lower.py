@@ -37,7 +37,7 @@ from spmd_compiler.program import (
     start_bucket,
 )
 from spmd_compiler.routes import Step
-from spmd_compiler.sizes import Size, is_static
+from spmd_compiler.sizes import Size, is_static, simplest
 from spmd_compiler.solver.factoring import Strategy
 
 aten = torch.ops.aten
@@ -51,7 +51,7 @@ def lower(
     """`inputs` are fake local tensors and sizes. `finish` gives the local graph's results."""
 
     def run(*arguments: Any) -> list[Any]:
-        lowering = Lowering(program, arguments)
+        lowering = _TracedLowering(program, arguments)
         lowering.run(*arguments[: len(program.graph.find_nodes(op="placeholder"))], enable_io_processing=False)
         return finish(lowering)
 
@@ -62,7 +62,9 @@ def lower(
     return local
 
 
-class Lowering(PropagateUnbackedSymInts):
+class Lowering(fx.Interpreter):
+    """Runs a planned graph on one rank's shards."""
+
     def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
         super().__init__(program.module)
         self.extra_traceback = False
@@ -75,13 +77,16 @@ class Lowering(PropagateUnbackedSymInts):
         if is_static(size):
             return size
         if size not in self.sizes:
-            self.sizes[size] = sympy_interp(PythonReferenceAnalysis, self.sizes, size)
+            known = size.free_symbols <= self.sizes.keys()
+            current = size if known else simplest(self.program.fake_mode.shape_env.replace(size))
+            self.sizes[size] = current if is_static(current) else sympy_interp(PythonReferenceAnalysis, self.sizes, current)
         return self.sizes[size]
 
     def tile(self, node: fx.Node, layout: Layout | None = None) -> Tile:
         return Tile(self.program.type_of(node), layout or self.program.layout_of(node), self.mesh, self.evaluate)
 
     def run_node(self, node: fx.Node) -> Any:
+        self.node = node
         result = super().run_node(node)
         for value, local in zip(results(node), result if isinstance(result, tuple | list) else [result], strict=False):
             self._learn_sizes(node, value, local)
@@ -95,10 +100,6 @@ class Lowering(PropagateUnbackedSymInts):
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt) and not cutting(self.program.layout_of(node), dim):
                     self.sizes.setdefault(size.node.expr, local.shape[dim])
-
-    def _set_current_node(self, node: fx.Node) -> Any:
-        self.node = node
-        return super()._set_current_node(node)
 
     def placeholder(self, target: Any, args: tuple, kwargs: dict) -> Any:
         x = self.arguments[self.node]
@@ -139,7 +140,7 @@ class Lowering(PropagateUnbackedSymInts):
         strategy = node.meta[STRATEGY]
         if target is ops.random or any(option.cut for option in strategy.options):
             return self._call_on_shards(node, strategy, args, kwargs)
-        if strategy.factoring is None or "attention" in target.name():
+        if strategy.factoring is None or strategy.factoring.rule.exact_strides:
             args, kwargs = _map_tensors(lambda x, i: self._as_traced(x, operands(node)[i], target), args, kwargs)
         return _call(target, args, kwargs)
 
@@ -167,7 +168,7 @@ class Lowering(PropagateUnbackedSymInts):
         reducing = [o for o in strategy.options if o.cut and any(isinstance(state, Pending) for state in o.results)]
 
         def prepared(x: Tensor, index: int) -> Tensor:
-            if "attention" in node.target.name():
+            if rule.exact_strides:
                 x = self._as_traced(x, sources[index], node.target)
             if index in rule.fill:
                 return tiles[index].mask(x, rule.fill[index])
@@ -183,6 +184,10 @@ class Lowering(PropagateUnbackedSymInts):
         ]
         labels = [option.cut and option.cut.label for option in strategy.options]
         return rule.local(Site(node.target, self.mesh, tiles, made, labels), *args, **kwargs)
+
+
+class _TracedLowering(Lowering, PropagateUnbackedSymInts):
+    """Data-dependent sizes keep the symbols that they have in the global graph."""
 
 
 def _call(target: Any, args: tuple, kwargs: dict) -> Any:

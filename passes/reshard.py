@@ -40,11 +40,12 @@ def reshard(program: Program) -> None:
             step = trees[value][layout]
             source = in_layout(value, step.source, reader)
             with program.graph.inserting_before(reader):
-                node = made[value, layout] = program.graph.call_function(ops.reshard, (source, next(numbers)))
+                node = made[value, layout] = program.graph.create_node(
+                    "call_function", ops.reshard, (source, next(numbers)), name=step.move.value
+                )
             origin = value if reader.op == "output" else reader
             node.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
             node.meta |= {"val": value.meta["val"], STEP: step, LAYOUT: layout, DISTRIBUTED: True}
-            node.name = program.graph._graph_namespace.create_name(step.move.value, node)
         return made[value, layout]
 
     for reader in readers:

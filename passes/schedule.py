@@ -158,9 +158,9 @@ class _Scheduler:
         members = list(self.open[channel])
         self.open[channel].clear()
         self.open_bytes[channel] = 0
-        start = self.program.graph.call_function(start_bucket, ([member.args[0] for member in members],))
+        values = [member.args[0] for member in members]
+        start = self.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
         start.meta[BUCKET] = (channel, [member.meta[STEP] for member in members])
-        start.name = self.program.graph._graph_namespace.create_name("bucket", start)
         self.order.append(start)
         self.done.add(start)
         for index, member in enumerate(members):

@@ -19,4 +19,4 @@ def spmd_eager(graph: fx.GraphModule, inputs: list[Any], mode: str | None = None
     return compile_graph(graph, inputs, options or {}, mode, use_inductor=False)
 
 
-patches.install_for(spmd, spmd_eager)
+patches.install(spmd, spmd_eager)

@@ -105,6 +105,6 @@ def run_eagerly(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
     def run(args: list[Any]) -> Any:
         arguments = args[:]
         args.clear()
-        return module.forward(*arguments)
+        return [x.detach() if isinstance(x, torch.Tensor) else x for x in module.forward(*arguments)]
 
     return run

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.mesh import Placed
@@ -20,12 +21,16 @@ _library.define("to_local(Tensor x, int placed, int grad_placed) -> Tensor")
 _library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_placed) -> Tensor")
 _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
 _library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
+_library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
 
 constrain = torch.ops.spmd.constrain.default
 to_local = torch.ops.spmd.to_local.default
 from_local = torch.ops.spmd.from_local.default
 reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
+# A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
+# model share their kernels, and the fusion search does not pair up all the readers of a bucket.
+pieces = torch.ops.spmd.pieces.default
 
 
 def index_of(placed: Placed) -> int:
@@ -46,8 +51,17 @@ def shard_shape(shape: Sequence[Any], placed: Placed) -> list[Any]:
     shape, coordinate = list(shape), placed.mesh.get_coordinate() or [0] * placed.mesh.ndim
     for ranks, rank, placement in zip(placed.mesh.shape, coordinate, placed.placements, strict=True):
         if isinstance(placement, Shard | _StridedShard):
-            shape[placement.dim] = placement._local_shard_size_and_offset(shape[placement.dim], ranks, rank)[0]
+            size, blocks = shape[placement.dim], getattr(placement, "split_factor", 1)
+            shape[placement.dim] = sum(_chunk_size(_chunk_size(size, blocks, b), ranks, rank) for b in range(blocks))
     return shape
+
+
+def _chunk_size(size: Any, count: int, index: int) -> Any:
+    """Guards only on whether `size` divides, which is the same on every rank."""
+    if guard_or_false(size % count == 0):
+        return size // count
+    full = (size + count - 1) // count
+    return torch.sym_min(full * (index + 1), size) - torch.sym_min(full * index, size)
 
 
 def _refuse_inside_control_flow(x: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -59,6 +73,7 @@ torch.library.register_fake(reshard, lambda x, _: torch.empty_like(x))
 torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_shape(x.shape, placed_at(placed))))
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
 torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
+_library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
 for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these
     _library.impl("constrain", lambda x, *_: x.clone(), _device)
     _library.impl("to_local", _refuse_inside_control_flow, _device)

@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 # Keys of `node.meta`.
 PLACED = "spmd_placed"  # on an input: its Placed, or a Follows; absent if it is a plain tensor
+NAME = "spmd_name"  # on an input: what the user calls it
 PARAMETER = "spmd_parameter"  # on an input: it is a weight, not data
 INCOMING_GRADIENT = "spmd_incoming_gradient"  # on an input: nothing guards how it arrives
 DEMANDS = "spmd_demands"  # on the output: for each result a Placed, an Unpinned, or None for a plain tensor

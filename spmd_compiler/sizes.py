@@ -78,11 +78,15 @@ class Symbols:
     hints: dict[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
     # A size guarded to be a multiple of n is written n * (size // n), so that algebra finds the factor.
     multiples: dict[sympy.Expr, sympy.Expr] = dataclasses.field(default_factory=dict)
+    # A later guard may replace a symbol by a number. The plan was made before, so a size keeps its first form.
+    seen: dict[sympy.Expr, Size] = dataclasses.field(default_factory=dict)
 
     def size(self, size: Any) -> Size:
         if not isinstance(size, torch.SymInt):
             return size
-        return simplest(size.node.expr.xreplace(self.multiples))
+        if size.node._expr not in self.seen:
+            self.seen[size.node._expr] = simplest(size.node.expr.xreplace(self.multiples))
+        return self.seen[size.node._expr]
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(tuple(map(self.size, tensor.shape)), tensor.dtype)

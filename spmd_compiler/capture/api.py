@@ -1,6 +1,7 @@
 """DTensor's own interface, for fakes that only stand for DTensors. Each call becomes annotation ops."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -42,10 +43,14 @@ def has_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
     if name in _ATTRIBUTES and _origin(x):
         return _ATTRIBUTES[name](tx, x)
-    return variables.GetAttrVariable(x, name) if name in _METHODS and _origin(x) else stock(x, tx, name)
+    if (name in _METHODS and _origin(x)) or whole_step.was_number(_fake(x)):  # stock would ask the float itself
+        return variables.GetAttrVariable(x, name)
+    return stock(x, tx, name)
 
 
 def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwargs: dict) -> Variable:
+    if name == "item" and whole_step.in_optimizer(tx):  # Adafactor's scalars stay tensors, and the host does not wait
+        return stock(x, tx, "clone", [], {})
     if name == "backward":
         whole_step.break_for_hooks(tx)
     if name in _METHODS and _origin(x):
@@ -58,6 +63,12 @@ def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs:
     if raw in _STAND_INS:
         return stock(variables.UserFunctionVariable(_STAND_INS[raw]), tx, args, kwargs)
     return _FUNCTIONS[raw](tx, *args, **kwargs) if raw in _FUNCTIONS else stock(function, tx, args, kwargs)
+
+
+def call_builtin(stock: Stock, builtin: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
+    if builtin.fn is operator.not_ and isinstance(args[0].realize(), variables.TupleVariable | variables.ListVariable):
+        return VariableTracker.build(tx, not args[0].realize().items)
+    return stock(builtin, tx, args, kwargs)
 
 
 def _fake(x: Variable) -> torch.Tensor:

@@ -35,6 +35,7 @@ from spmd_compiler.program import (
     INCOMING_GRADIENT,
     LAYOUT,
     MEETS_DISTRIBUTED,
+    NAME,
     PARAMETER,
     PLACED,
     STEP,
@@ -49,10 +50,17 @@ from spmd_compiler.program import (
     is_random,
     is_tensor,
 )
+from spmd_compiler.runtime.absent import without_data
 from spmd_compiler.runtime.agreement import Agreement, digest
 from spmd_compiler.runtime.calling import Boxed, on_dtensors
 from spmd_compiler.runtime.views import ReadOnlyView, lost_write
 from spmd_compiler.sizes import Symbols
+
+_AOT_CONFIG = {
+    "cse": False,  # it would undo regathering; we run it before planning
+    "remat_using_tags_for_fwd_loss_bwd_graph": False,  # a pass of ours
+    "unlift_effect_tokens": True,  # as Inductor needs
+}
 
 # The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
 _first_hints: dict[str, dict] = {}
@@ -86,8 +94,7 @@ class Compilation:
         self.shared = inductor.SharedState()
 
     def compile(self) -> Callable[..., Any]:
-        # Our reshards are already shared where they should be, and effects need no tokens once in order.
-        with torch._functorch.config.patch(cse=False, unlift_effect_tokens=True), inductor.configured(self.options):
+        with torch._functorch.config.patch(_AOT_CONFIG), inductor.configured(self.options):
             backend = aot_autograd(
                 fw_compiler=self._compile_forward,
                 bw_compiler=self._compile_backward,
@@ -142,7 +149,7 @@ class Compilation:
                 node.meta[PLACED] = Follows(index) if isinstance(demand, Unpinned) else demand and demand.settled()
                 node.meta[INCOMING_GRADIENT] = True
             elif is_tensor(node):
-                _, x = arguments[node] = self._argument(description)
+                node.meta[NAME], x = arguments[node] = self._argument(description)
                 node.meta[PLACED] = Placed.of(x) if isinstance(x, DTensor) else None
                 node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (x is not None and x.requires_grad and x.is_leaf)
         self._check_writes(module.graph, arguments)
@@ -227,6 +234,8 @@ class Compilation:
             return self._compile(self._program(module), placed, len(placed), "backward")
 
     def _compile(self, program: Program, placed: list[Placed | None], saved_from: int, phase: str) -> Boxed:
+        if not self.mesh.has_this_rank:
+            return without_data(program, placed)
         graph = fx.Graph()  # compiled autograd may yet inline the original, so it must not be scheduled
         graph.output(graph.graph_copy(program.graph, {}))
         program = dataclasses.replace(program, module=fx._lazy_graph_module._LazyGraphModule(program.module, graph))
@@ -234,7 +243,7 @@ class Compilation:
         local = LocalProgram(program, placed, saved_from, inductor.select_decomp_table() if use_inductor else {})
         reporting.record(self.where, phase, local)
         compiled = inductor.compile_local(local, phase, self.shared) if use_inductor else run_eagerly(local.module)
-        return on_dtensors(compiled, local.signature, None if phase == "backward" else self.check)
+        return on_dtensors(compiled, local.signature, self.where, None if phase == "backward" else self.check)
 
 
 def _readable(source: str) -> str:

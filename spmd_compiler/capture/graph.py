@@ -47,7 +47,12 @@ def compile_graph(
     code = InstructionTranslator.current_tx().f_code
     where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
     compiled = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where).compile()
-    return compiled if epilogue is None else lambda *args: epilogue(compiled(*args))
+
+    def run(*args: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():  # nothing in here is a fragment
+            return epilogue(compiled(*args)) if epilogue else compiled(*args)
+
+    return run
 
 
 def _demands(graph: fx.Graph) -> list[Demand]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder
@@ -28,7 +29,8 @@ def wrap_tensor(stock: Callable[..., Any], self: Any, x: Any) -> Any:
 
     with mock.patch.object(builder, "is_traceable_wrapper_subclass", all_but_last_question):
         variable = stock(self, x)
-    if self.source in self.tx.output.input_source_to_sizes_strides:
+    in_list = getattr(getattr(self.source, "base", None), "local_name", None) == "inputs"
+    if not (in_list and compiled_autograd.in_compiled_autograd_region):  # there, stock Dynamo guards the whole tensor
         self.install_guards(GuardBuilder.TENSOR_MATCH)
     return variable
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, config, inductor_prims
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
 from torch._inductor.decomposition import select_decomp_table  # noqa: F401
 from torch._inductor.utils import BoxedBool
@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 
 from spmd_compiler.compiler import LocalProgram
 from spmd_compiler.options import Options
-from spmd_compiler.program import PARAMETER
+from spmd_compiler.program import PARAMETER, is_tensor
 
 DEFAULTS = {
     # Our schedule is the same on every rank. These would reorder by local sizes, which are not.
@@ -53,6 +53,9 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
     ):
         device = torch.device(local.program.mesh.device_mesh.device_type)
         module = compile_fx._recursive_joint_graph_passes(local.module, input_device=device)
+        if device.type == "cpu":
+            _compute_scalars_once(module.graph)
+            module.recompile()
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i, x in enumerate(output.args[0]) if isinstance(x, fx.Node)]
         compile_fx._recursive_record_user_visible_output_idxs(module)
@@ -65,3 +68,16 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
             is_backward=phase == "backward",
             is_inference=phase == "inference",
         )
+
+
+def _compute_scalars_once(graph: fx.Graph) -> None:
+    """Inductor would inline a scalar's arithmetic, such as Adam's powers, into the innermost loop of its readers."""
+    for node in list(graph.nodes):
+        if is_tensor(node) and node.meta["val"].ndim == 0 and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            readers = [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]
+            if readers:
+                with graph.inserting_after(node):
+                    stored = graph.call_function(inductor_prims.force_stride_order, (node, []))
+                stored.meta["val"] = node.meta["val"]
+                for reader in readers:
+                    reader.replace_input_with(node, stored)

@@ -53,6 +53,31 @@ def hides_dtensor(stock: Callable[[Any], bool], x: Any) -> bool:
     return not isinstance(x, DTensor) and stock(x)
 
 
+def describe_globally(stock: Callable[..., Any], describer: Any, x: torch.Tensor, **kwargs: Any) -> Any:
+    """A DTensor view reports its local storage offset, and claims to be a view even if it had to copy."""
+    description = stock(describer, x, **kwargs)
+    if not isinstance(x, DTensor):
+        return description
+    base = x._base if isinstance(x._base, DTensor) else None
+    if base is not None and torch._C._is_alias_of(x._local_tensor, base._local_tensor):
+        return dataclasses.replace(description, storage_offset=_global_offset(x, base))
+    if base is None and not x.storage_offset():
+        return description
+    storage = dataclasses.replace(description.storage, id=describer.get_storage_id(x._local_tensor.untyped_storage()))
+    return dataclasses.replace(description, storage_offset=0, storage=storage, is_view=False, base=None)
+
+
+def _global_offset(view: DTensor, base: DTensor) -> int:
+    """A view that shares storage starts at position 0 of every cut dim."""
+    local, cut = base._local_tensor, {p.dim for p in base.placements if hasattr(p, "dim")}
+    remaining, offset = view._local_tensor.storage_offset() - local.storage_offset(), 0
+    for dim in sorted(set(range(base.ndim)) - cut, key=lambda dim: -base.stride(dim)):
+        if base.shape[dim] > 1 and local.stride(dim):
+            position, remaining = divmod(remaining, local.stride(dim))
+            offset += position * base.stride(dim)
+    return offset
+
+
 def record_result(stock: Callable[..., Any], cls: Any, tx: Any, proxy: fx.Proxy, *args: Any, **kwargs: Any) -> Any:
     variable, node = stock(cls, tx, proxy, *args, **kwargs), proxy.node
     fake = example(node)

@@ -1,7 +1,6 @@
 """The list of changes to torch. They hold only while Dynamo, under its lock, converts a frame for our backends."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -9,6 +8,7 @@ from unittest import mock
 import torch
 from packaging.version import Version
 from torch._dynamo import convert_frame, variables
+from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import builder, builtin
 from torch._functorch._aot_autograd import frontend_utils
@@ -16,6 +16,7 @@ from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
 
 from spmd_compiler.capture import api, autograd, guards, origins, whole_step
+from spmd_compiler.capture.fragments import Fragments
 from spmd_compiler.errors import SpmdError
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 13), (2, 16)
@@ -34,6 +35,9 @@ PATCHES = {
     ),
     "plain inputs": Patch(
         frontend_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "The same for AOTAutograd's inputs."
+    ),
+    "views": Patch(
+        meta_utils.MetaTensorDescriber, "describe_tensor", origins.describe_globally, "Inputs alias as on one device."
     ),
     "no local symbols": Patch(
         builder, "_automatic_dynamic", guards.outer_sizes_only, "Local sizes get no symbols, and so no guards."
@@ -61,6 +65,15 @@ PATCHES = {
     "optimizers": Patch(
         InstructionTranslatorBase, "call_function", whole_step.call_function, "Trace torch.optim without graph breaks."
     ),
+    "learning rates": Patch(
+        builder.VariableBuilder, "wrap_literal", whole_step.wrap_literal, "A schedule must not recompile the step."
+    ),
+    "leaves": Patch(
+        builder.VariableBuilder, "wrap_tensor", whole_step.record_leaf, "Let backward() find every parameter."
+    ),
+    "not": Patch(
+        variables.BuiltinVariable, "call_function", api.call_builtin, "On 2.13, `not (x, y)` is a graph break."
+    ),
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", autograd.process_tangent, "Let DTensor gradients in."
     ),
@@ -70,20 +83,25 @@ PATCHES = {
 DYNAMO_CONFIG = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True, "trace_autograd_ops": True}
 
 
-def install_for(*backends: Callable) -> None:
-    """The one lasting change: `torch.compile` offers a backend no hook that runs before tracing."""
+def install(spmd: Callable, spmd_eager: Callable) -> None:
+    """The two lasting changes, both inert for other backends. `torch.compile` offers a backend neither hook."""
     check_version(torch.__version__)
-    stock = convert_frame._compile
 
-    @functools.wraps(stock)
-    def compile_frame(code: Any, globals: Any, locals: Any, builtins: Any, closure: Any, compiler: Any, *a: Any, **k: Any) -> Any:
-        backend = compiler
-        while backend is not None and not any(backend is ours for ours in backends):
-            backend = getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None)
-        with contextlib.nullcontext() if backend is None else _applied():
-            return stock(code, globals, locals, builtins, closure, compiler, *a, **k)
+    def is_ours(compiler: Any) -> bool:
+        while compiler and compiler is not spmd and compiler is not spmd_eager:
+            compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(compiler, "compiler_fn", None)
+        return bool(compiler)
 
-    convert_frame._compile = compile_frame
+    def compile_frame(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _applied() if is_ours(args[5]) else contextlib.nullcontext():
+            return stock(*args, **kwargs)
+
+    def context_of_calls(wrapper: Any) -> Callable[[], Any]:
+        return (lambda: fragments) if is_ours(wrapper) else contextlib.nullcontext
+
+    fragments = Fragments(spmd_eager, is_ours)
+    convert_frame._compile = _around(compile_frame, convert_frame._compile)
+    WrapBackendDebug.backend_ctx_ctor = property(context_of_calls)
 
 
 def check_version(version: str) -> None:

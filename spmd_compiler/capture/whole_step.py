@@ -1,12 +1,22 @@
 """Keeps `backward()`, the optimizer and `zero_grad` in the graph."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 from torch._dynamo import variables
 from torch._dynamo.exc import unimplemented
+from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from spmd_compiler.capture.origins import example
+
+_HAS_HOOKS, _WAS_NUMBER = "_spmd_has_hooks", "_spmd_was_number"
 
 
 def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list, kwargs: dict) -> Any:
@@ -14,6 +24,13 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
     function = function.realize()
     if tx.f_code.co_name == "_use_grad" and getattr(function, "value", None) is torch._dynamo.graph_break:
         return tx.push(variables.ConstantVariable.create(None))
+    if getattr(raw := vars(function).get("fn") or vars(function).get("value"), "_wrapped_by_lr_sched", False) is True:
+        optimizer = inspect.getclosurevars(raw).nonlocals["opt_ref"]()
+        optimizer._opt_called = True  # all that a scheduler's wrapper does
+        source = function.source.base
+        owner = VariableTracker.build(tx, optimizer, source.base if getattr(source, "member", "") == "__dict__" else source)
+        step = VariableTracker.build(tx, type(optimizer).step, AttrSource(TypeSource(owner.source), "step"))
+        return stock(tx, step, [owner, *args], kwargs)
     owner = vars(function).get("obj") or vars(function).get("im_self")
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
@@ -28,10 +45,38 @@ def _method_name(method: Any) -> str | None:
     return fields.get("name") or fields.get("method_name") or method.get_function().__name__
 
 
+def in_optimizer(tx: Any) -> bool:
+    return tx.output.current_tx.f_code.co_filename.startswith(torch.optim.__path__[0])
+
+
+def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
+    """A learning rate enters the graph as a tensor."""
+    if type(value) is float and in_optimizer(builder.tx) and re.search(r"param_groups.*\['lr'\]$", builder.source.name):
+        with mock.patch.object(builder.tx.output.tracing_context.fake_mode.fake_tensor_converter, "export", True):
+            number = builder.wrap_unspecialized_primitive(np.float64(value)).as_proxy()  # `export`: no guard on .item()
+        tensor = wrap_fx_proxy(builder.tx, builder.tx.output.create_proxy("call_method", "clone", (number,), {}))
+        setattr(example(tensor.as_proxy().node), _WAS_NUMBER, True)
+        return tensor
+    return stock(builder, value)
+
+
+def was_number(fake: torch.Tensor) -> bool:
+    return hasattr(fake, _WAS_NUMBER)
+
+
+def record_leaf(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any:
+    """A traced `backward()` would pass over the tensors that Dynamo holds by address, as an optimizer makes it do."""
+    variable = stock(builder, x)
+    if x.requires_grad and x.is_leaf:
+        setattr(example(variable.as_proxy().node), _HAS_HOOKS, bool(x._backward_hooks or x._post_accumulate_grad_hooks))
+        if builder.source not in builder.tx.output.input_source_to_var:
+            builder.tx.output.leaf_var_creation_order.append(variable)
+    return variable
+
+
 def break_for_hooks(tx: Any) -> None:
     """A traced `backward()` would skip the hooks that were put on a parameter outside the graph."""
-    for argument in tx.output.graphargs:
-        x = argument.example
-        if isinstance(x, torch.Tensor) and (x._backward_hooks or x._post_accumulate_grad_hooks):
+    for variable in (*tx.output.leaf_var_creation_order, *tx.output.input_source_to_var.values()):
+        if getattr(example(variable.as_proxy().node), _HAS_HOOKS, False):
             explanation = "An input has a gradient hook, which only eager or compiled autograd runs."
-            unimplemented(gb_type="backward() with hooks", context=argument.source.name, explanation=explanation, hints=[])
+            unimplemented(gb_type="backward() with hooks", context=str(variable.source), explanation=explanation, hints=[])

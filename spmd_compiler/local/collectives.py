@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spmd_compiler import ops
 from spmd_compiler.mesh import Mesh
 from spmd_compiler.routes import Move
 
@@ -41,7 +42,7 @@ class Transfer:
         return self.x.unflatten(self.split, (ranks, self.x.shape[self.split] // ranks)).movedim(self.split, 0)
 
     def assemble(self, pieces: list[Tensor]) -> Tensor:
-        return torch.cat(pieces, self.join) if self.reduce is None else _reduce(pieces, self.reduce)
+        return torch.cat(pieces, self.join) if self.reduce is None else reduce_terms(pieces, self.reduce)
 
 
 @dataclasses.dataclass
@@ -144,15 +145,16 @@ class _Packing:
         self.dtype = dtype
         self.shapes = [[*shape, 2] if dtype.is_complex else list(shape) for shape in shapes]
         self.sizes = [math.prod(shape) for shape in self.shapes]
+        self.pieces: list[Tensor] = []
 
     def pack(self, tensors: list[Tensor], leading: tuple[int, ...] = ()) -> Tensor:
         flat = [self._to_wire(x).reshape(*leading, size) for x, size in zip(tensors, self.sizes, strict=True)]
         return (torch.cat(flat, -1) if len(flat) > 1 else flat[0]).contiguous()
 
     def unpack(self, buffer: Tensor, index: int) -> Tensor:
-        offset = sum(self.sizes[:index])
-        piece = torch.ops.aten.slice(buffer, -1, offset, offset + self.sizes[index])
-        return self._from_wire(piece.reshape([*buffer.shape[:-1], *self.shapes[index]]))
+        if not self.pieces:
+            self.pieces = ops.pieces(buffer, self.sizes) if len(self.sizes) > 1 else [buffer]
+        return self._from_wire(self.pieces[index].reshape([*buffer.shape[:-1], *self.shapes[index]]))
 
     def _to_wire(self, x: Tensor) -> Tensor:
         if self.dtype.is_complex:
@@ -179,7 +181,7 @@ _REDUCTIONS = {
 }
 
 
-def _reduce(terms: list[Tensor], op: str) -> Tensor:
+def reduce_terms(terms: list[Tensor], op: str) -> Tensor:
     """In rank order, so that all ranks get the same bits. Unlike gloo's `max`, this keeps NaN."""
     dtype = terms[0].dtype
     if op == "first":

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from spmd_compiler import ops
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.tile import Tile, pad_dim
+from spmd_compiler.local.tile import Tile, leading, pad_dim
 from spmd_compiler.mesh import Placed
 from spmd_compiler.sizes import Size, is_static
 
@@ -27,7 +27,7 @@ def pad(x: Tensor, shape: Sequence[Any]) -> Tensor:
 def trim(x: Tensor, shape: Sequence[Any]) -> Tensor:
     for dim, size in enumerate(shape):
         if not statically_known_true(x.shape[dim] == size):
-            x = torch.ops.aten.slice(x, dim, 0, size)
+            x = leading(x, dim, size)
     return x
 
 

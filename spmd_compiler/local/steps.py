@@ -9,7 +9,7 @@ from spmd_compiler.layout import Cut, Layout, Pending, factors, local_size
 from spmd_compiler.local.collectives import AnyTransfer, Transfer
 from spmd_compiler.local.neighbours import fetch
 from spmd_compiler.local.strides import Order, inverse, permuted
-from spmd_compiler.local.tile import Tile, neutral, pad_dim
+from spmd_compiler.local.tile import Tile, leading, neutral, pad_dim
 from spmd_compiler.routes import Move, Step
 from spmd_compiler.runs import runs_of
 from spmd_compiler.sizes import chunk
@@ -50,7 +50,8 @@ class LocalStep:
         """What arrived, as a shard of the target layout."""
         if isinstance(self.held, Cut) and self.move is not Move.RECUT and self.held.size != self.ranks:
             join = self._exposed[2]
-            x = torch.ops.aten.slice(x, join, 0, self.source.evaluate(self.held.size))
+            assert join is not None
+            x = leading(x, join, self.source.evaluate(self.held.size))
         return permuted(x.reshape(self.target.shape), inverse(self.order))
 
     def _reordered(self, layout: Layout) -> Layout:

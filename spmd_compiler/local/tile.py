@@ -90,6 +90,11 @@ def pad_dim(x: Tensor, dim: int, before: Any, after: Any, fill: Any = 0) -> Tens
     return torch.constant_pad_nd(x, [0, 0] * (x.ndim - dim - 1) + [before, after], fill)
 
 
+def leading(x: Tensor, dim: int, size: Any) -> Tensor:
+    """The first `size` positions of `dim`. A symbolic slice would guard on whether it is contiguous."""
+    return x.narrow(dim, 0, size) if isinstance(size, int) else x.index_select(dim, torch.arange(size, device=x.device))
+
+
 def neutral(op: str, dtype: torch.dtype) -> Any:
     """The value that leaves a reduction unchanged."""
     if op in ("sum", "product"):

@@ -7,6 +7,7 @@ from spmd_compiler.rules import (  # noqa: F401
     batched,
     convolution,
     factories,
+    flex,
     indexing,
     matmul,
     pointwise,

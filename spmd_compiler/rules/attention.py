@@ -14,18 +14,20 @@ from spmd_compiler.sizes import TensorType, floor_div
 
 aten = torch.ops.aten
 
+KERNEL: dict[str, Any] = {"contraction": True, "exact_strides": True}
+
 
 @dataclasses.dataclass
-class _Dims:
+class AttentionDims:
     query: list[Dim]
     key: list[Dim]
     rows: list[Dim]  # a value per query, such as the logsumexp
     scores: list[Dim]
 
     @staticmethod
-    def of(query: TensorType, key: TensorType, m: str | None, n: str | None) -> "_Dims":
+    def of(query: TensorType, key: TensorType, m: str | None, n: str | None) -> "AttentionDims":
         heads = (Part("g", key.shape[1]), Part("r", floor_div(query.shape[1], key.shape[1])))
-        return _Dims(["b", heads, m, None], ["b", "g", n, None], ["b", heads, m], ["b", heads, m, n])
+        return AttentionDims(["b", heads, m, None], ["b", "g", n, None], ["b", heads, m], ["b", heads, m, n])
 
 
 def _bias(site: Site, query: Tile, key: Tile, x: Tensor, is_causal: bool, bias: Tensor | None) -> dict[str, Any]:
@@ -63,12 +65,12 @@ def _cpu_backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 @rule_for(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _cpu(q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = _Dims.of(q, k, "m", "n")
+    d = AttentionDims.of(q, k, "m", "n")
     return Rule(
         [d.query, d.key, d.key, *[d.scores] * bool(attn_mask)],
         [d.query, d.rows],
         fill={1: 0, 2: 0},
-        contraction=True,
+        **KERNEL,
         local=_cpu_forward,
         exchanged={"n": lambda ranks: (ranks - 1) * q.shape[2] * floor_div(q.shape[1], k.shape[1])},
         combined={"n"},
@@ -77,18 +79,18 @@ def _cpu(q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any
 
 @rule_for(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _cpu_gradient(grad: TensorType, q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = _Dims.of(q, k, "m", "n")
+    d = AttentionDims.of(q, k, "m", "n")
     operands = [d.query, d.query, d.key, d.key, d.query, d.rows, *[d.scores] * bool(attn_mask)]
-    return Rule(operands, [d.query, d.key, d.key], contraction=True, local=_cpu_backward)
+    return Rule(operands, [d.query, d.key, d.key], **KERNEL, local=_cpu_backward)
 
 
 # The CUDA kernels pad their logsumexp along the queries and count causal positions locally: sequences stay whole.
 
 
 def _cuda(rows_ndim: int, extras: int, q: Any, k: Any, v: Any, bias: Any = None, *_: Any, **__: Any) -> Rule:
-    d = _Dims.of(q, k, None, None)
+    d = AttentionDims.of(q, k, None, None)
     operands = [d.query, d.key, d.key, *[d.scores] * isinstance(bias, TensorType)]
-    return Rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras], contraction=True)
+    return Rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras], **KERNEL)
 
 
 rule_for(aten._scaled_dot_product_flash_attention.default)(functools.partial(_cuda, 3, 7))
@@ -100,22 +102,22 @@ def _whole(*arguments: Any) -> list[list[Dim]]:
     return [[None] * x.ndim for x in arguments if isinstance(x, TensorType)]
 
 
-def _cuda_gradient(q: TensorType, k: TensorType, logsumexp: TensorType) -> tuple[_Dims, list[Any], list[Any]]:
-    d = _Dims.of(q, k, None, None)
+def _cuda_gradient(q: TensorType, k: TensorType, logsumexp: TensorType) -> tuple[AttentionDims, list[Any], list[Any]]:
+    d = AttentionDims.of(q, k, None, None)
     return d, [d.query, d.query, d.key, d.key], [d.query, d.query[: logsumexp.ndim]]
 
 
 @rule_for(aten._scaled_dot_product_flash_attention_backward.default)
 def _flash_gradient(grad: Any, q: Any, k: Any, v: Any, out: Any, logsumexp: Any, *rest: Any, **_: Any) -> Rule:
     d, inputs, outputs = _cuda_gradient(q, k, logsumexp)
-    return Rule([*inputs, *outputs, *_whole(*rest)], [d.query, d.key, d.key], contraction=True)
+    return Rule([*inputs, *outputs, *_whole(*rest)], [d.query, d.key, d.key], **KERNEL)
 
 
 @rule_for(aten._scaled_dot_product_cudnn_attention_backward.default)
 def _cudnn_gradient(grad: Any, q: Any, k: Any, v: Any, out: Any, logsumexp: Any, *rest: Any, **_: Any) -> Rule:
     (d, inputs, outputs), (seed, offset, bias, *others) = _cuda_gradient(q, k, logsumexp), rest
     operands = [*inputs, *outputs, *_whole(seed, offset), *[d.scores] * bool(bias), *_whole(*others)]
-    return Rule(operands, [d.query, d.key, d.key], contraction=True)
+    return Rule(operands, [d.query, d.key, d.key], **KERNEL)
 
 
 @rule_for(aten._scaled_dot_product_efficient_attention_backward.default)
@@ -124,4 +126,4 @@ def _efficient_gradient(
 ) -> Rule:
     d, inputs, outputs = _cuda_gradient(q, k, logsumexp)
     operands = [*inputs, *[d.scores] * bool(bias), *outputs, *_whole(*rest)]
-    return Rule(operands, [d.query, d.key, d.key, d.scores], contraction=True)
+    return Rule(operands, [d.query, d.key, d.key, d.scores], **KERNEL)

@@ -9,9 +9,9 @@ from spmd_compiler.sizes import TensorType
 
 aten = torch.ops.aten
 
-rule(aten.mm, "m k, k n -> m n", linear=(0, 1), contraction=True)
+rule(aten.mm.default, "m k, k n -> m n", linear=(0, 1), contraction=True)
 rule(aten._int_mm, "m k, k n -> m n", contraction=True)
-rule(aten.bmm, "b m k, b k n -> b m n", linear=(0, 1), contraction=True)
+rule(aten.bmm.default, "b m k, b k n -> b m n", linear=(0, 1), contraction=True)
 rule(aten.dot, "k, k -> ", linear=(0, 1))
 
 
@@ -24,4 +24,4 @@ def _grouped_mm(a: TensorType, b: TensorType, offsets: Any = None, bias: Any = N
         (3, 2): "g! m k, k n!, g! -> m n!",
         (3, 3): "g m k, g k n -> g m n",
     }[a.ndim, b.ndim]
-    return None if bias else Rule.parse(formula, contraction=True, even=True)
+    return None if bias else Rule.parse(formula, contraction=True, even=True, exact_strides=True)

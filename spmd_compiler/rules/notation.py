@@ -34,7 +34,9 @@ class Rule:
     linear: Sequence[int | tuple[int, ...]] = ()  # the operands, or groups added together, that may be pending sums
     addends: Sequence[int] = ()  # operands that are added to the reduction, and so must count once
     fill: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # harmless padding, by operand
+    whole: Collection[str] = ()
     even: bool = False  # no padding is harmless
+    exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels
     local: Callable[..., Any] | None = None  # (site, *args, **kwargs), where the op itself is not right on shards
     # Labels along which `local` communicates: how many positions a rank receives, given the number of ranks.

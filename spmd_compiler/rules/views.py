@@ -95,7 +95,7 @@ def _squeeze(x: TensorType, dims: Any = None) -> Rule:
 
 rule(aten.expand.default, "... -> ...", linear=(0,), local=lambda site, x, *_, **__: x.expand(site.results[0].shape))
 rule(aten.view_as_real.default, "... -> ... pair!", linear=(0,))
-rule(aten.view_as_complex.default, "... pair! -> ...", local=lambda site, x: torch.complex(x[..., 0], x[..., 1]))
+rule(aten.view_as_complex.default, "... pair! -> ...", exact_strides=True)
 
 
 @rule_for(aten.view.dtype)

@@ -82,7 +82,7 @@ class Factoring:
         self.rule, self.count = rule, len(operands)
         self.tensors = [x if dims is not None else None for x, dims in zip(results, rule.results, strict=True)]
         self.tensors[:0] = operands
-        whole: set[str] = set()
+        whole = set(rule.whole)
         self.spans = [
             _spans(dims or [], x, whole) if x else {}
             for x, dims in zip(self.tensors, (*rule.operands, *rule.results), strict=True)

@@ -166,9 +166,11 @@ def _bucketed_axes(vertices: list[Vertex], batch_axes: frozenset[int]) -> dict[V
     for vertex in reversed(vertices):
         if vertex.strategy.is_heavy or any(value in before_heavy for value in vertex.outputs):
             before_heavy.update(vertex.inputs)
-    return {
-        value: frozenset() if value in before_heavy and vertex in after_heavy else batch_axes
-        for vertex in vertices
-        for value in vertex.outputs
-        if value
-    }
+    all_axes = frozenset(range(len(vertices[0].strategy.options)))
+
+    def axes(vertex: Vertex, value: Value) -> frozenset[int]:
+        if value not in before_heavy and not value.tensor.shape:  # such as the norms that clipping adds up
+            return all_axes
+        return frozenset() if value in before_heavy and vertex in after_heavy else batch_axes
+
+    return {value: axes(vertex, value) for vertex in vertices for value in vertex.outputs if value}

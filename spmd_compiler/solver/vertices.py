@@ -135,7 +135,9 @@ class _Factorings:
             return None
         if is_getitem(node):
             key: Any = made[0]
-        elif isinstance(node.target, torch._ops.OpOverload):
+        elif any(isinstance(x, list | tuple) and any(y is not None for y in x) for x in results(node)):
+            return None  # only flat results have layouts
+        elif isinstance(node.target, torch._ops.OperatorBase):
             key = (node.target, self._plain(node.args), tuple((k, self._plain(v)) for k, v in node.kwargs.items()))
             key = (*key, tuple(made))
         else:
@@ -152,6 +154,8 @@ class _Factorings:
         if isinstance(argument, list | tuple):
             return tuple(map(self._plain, argument))
         value = argument.meta.get("val") if isinstance(argument, fx.Node) else argument
+        if isinstance(value, dict):
+            return tuple(value.items())
         if isinstance(value, torch.Tensor):
             return self.symbols.type_of(value)
         return value.node.expr if isinstance(value, torch.SymFloat | torch.SymBool) else self.symbols.size(value)

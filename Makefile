@@ -1,0 +1,37 @@
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+MODEL ?=
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint golden bench sweeps
+
+demo: $(READY)
+	$(BIN)/torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/finetune.py --model "$(MODEL)"
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p spmd_compiler
+
+golden: $(READY)
+	EXPECTTEST_ACCEPT=1 $(BIN)/python -m pytest -q golden_graphs
+
+bench: $(READY)
+	$(BIN)/python -m tools.bench
+
+sweeps: $(READY)
+	$(BIN)/python -m tools.sweep_ops simulated
+	$(BIN)/python -m tools.sweep_ops compiled
+	$(BIN)/python -m tools.sweep_ops table > docs/ops.md
+	$(BIN)/python -m tools.sweep_models
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

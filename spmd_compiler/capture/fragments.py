@@ -1,0 +1,95 @@
+"""The code that Dynamo leaves to eager: around a graph break, or a whole function if the break is in a loop.
+
+Stock DTensor could refuse those ops or get them wrong. So for the length of a compiled call, each is compiled alone.
+"""
+
+import itertools
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.distributed.tensor import DTensor
+
+_READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__contains__"}
+_NEED_NO_PLAN = {
+    *("__get__", "__set__", "__delete__", "__len__", "__hash__", "__repr__", "__format__", "__dir__", "__iter__"),
+    *("__deepcopy__", "__reduce_ex__", "size", "stride", "dim", "numel", "nelement", "ndimension", "element_size"),
+    *("storage_offset", "untyped_storage", "data_ptr", "get_device", "_is_view", "requires_grad_", "detach", "grad"),
+    *("backward", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "record_stream"),
+}
+_DTENSOR_ITSELF = torch.distributed.__path__[0]
+
+_numbers = itertools.count()
+
+
+class Fragments:
+    """A context that is entered on every call of a compiled function."""
+
+    def __init__(self, backend: Callable[..., Any], is_ours: Callable[[Any], bool]) -> None:
+        self.backend, self.is_ours = backend, is_ours
+        self.depth, self.lock, self.thread = 0, threading.Lock(), threading.local()
+        self.compiled: dict[Any, Callable[..., Any]] = {}
+
+        def torch_function(cls: type, func: Any, _: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+            name, caller = getattr(func, "__name__", ""), sys._getframe(1)
+            with torch._C.DisableTorchFunctionSubclass():
+                if name in _NEED_NO_PLAN or name.startswith("is_") or not self._is_fragment(caller):
+                    return func(*args, **(kwargs or {}))
+                if name in _READ_VALUES:
+                    return func(_whole(args[0]), *args[1:], **(kwargs or {}))
+                return self._run((func, caller.f_code, caller.f_lasti), func, args, kwargs or {})
+
+        self.stock, self.torch_function = DTensor.__torch_function__, classmethod(torch_function)
+        for own in (torch_function, self._is_fragment, self._run, self.__enter__, self.__exit__, is_ours):
+            torch._dynamo.eval_frame.skip_code(own.__code__)
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.depth += 1
+            DTensor.__torch_function__ = self.torch_function
+
+    def __exit__(self, *_: Any) -> None:
+        with self.lock:
+            self.depth -= 1
+            if not self.depth:
+                DTensor.__torch_function__ = self.stock
+
+    def _is_fragment(self, caller: types.FrameType) -> bool:
+        """Not on other threads, under other backends, in disabled functions, or where one op alone would not trace."""
+        elsewhere = getattr(self.thread, "busy", False) or caller.f_code.co_filename.startswith(_DTENSOR_ITSELF)
+        return not elsewhere and self.is_ours(get_eval_frame_callback())
+
+    def _run(self, site: Any, func: Any, args: tuple, kwargs: dict) -> Any:
+        if site not in self.compiled:
+            self.compiled[site] = _compile(fresh_caller(), self.backend)
+        self.thread.busy = True
+        try:
+            with torch._C._EnableTorchFunction():
+                return self.compiled[site](func, *args, **kwargs)
+        finally:
+            self.thread.busy = False
+
+
+@torch.compiler.disable
+def _whole(x: Any) -> Any:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+@torch.compiler.disable
+def _compile(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, backend=backend)
+
+
+@torch.compiler.disable
+def fresh_caller() -> Callable[..., Any]:
+    """Calls its first argument. Its code is new each time, and so has a cache and a recompile budget of its own."""
+
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    name = f"call_{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
+    return types.FunctionType(call.__code__.replace(co_name=name), call.__globals__)

@@ -1,0 +1,101 @@
+"""Runs a test's body on real gloo ranks. The processes are kept from test to test."""
+
+import atexit
+import datetime
+import functools
+import importlib
+import inspect
+import math
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+NAMES = ("dp", "tp", "cp")
+SECONDS = 120
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor"])
+_pools = {}
+
+
+def on_ranks(*shape):
+    """The body gets a mesh of this shape as its first argument, and passes if it returns on every rank."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**kwargs):
+            run(shape, body, **kwargs)
+
+        signature = inspect.signature(body)
+        test.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+        return test
+
+    return decorate
+
+
+def run(shape, body, **kwargs):
+    """Each rank's result of `body(mesh, **kwargs)`."""
+    count = math.prod(shape)
+    pool = _pools.pop(count, None) or Pool(count)
+    try:
+        results = pool.call(shape, body, kwargs)
+    except BaseException:
+        pool.close()  # the ranks may be out of step
+        raise
+    _pools[count] = pool
+    return results
+
+
+class Pool:
+    def __init__(self, count, seconds=SECONDS):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(count):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, count, self.folder.name, seconds, theirs))
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+        atexit.register(self.close)
+
+    def call(self, shape, body, kwargs):
+        for pipe in self.pipes:
+            pipe.send((shape, body.__module__, body.__name__, kwargs))
+        results, waiting = {}, list(self.pipes)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, SECONDS)
+            assert ready, "the ranks hang"
+            for pipe in ready:
+                waiting.remove(pipe)
+                failure, results[pipe] = pipe.recv()
+                assert not failure, f"rank {self.pipes.index(pipe)} failed:\n{failure}"
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def _serve(rank, count, folder, seconds, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=seconds)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count, timeout=timeout)
+    mesh_of = functools.cache(lambda shape: init_device_mesh("cpu", shape, mesh_dim_names=NAMES[: len(shape)]))
+    while True:
+        shape, module, name, kwargs = pipe.recv()
+        try:
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            body = inspect.unwrap(getattr(importlib.import_module(module), name))
+            pipe.send((None, body(mesh_of(shape), **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))

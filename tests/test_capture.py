@@ -1,0 +1,159 @@
+"""Dynamo's side: graph breaks, modules, guards, and leaving the rest of torch alone."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import spmd_compiler as spmd
+from spmd_compiler import reporting
+from tests.compare import assert_close, check, spread, trainable
+from tests.ranks import on_ranks
+
+
+def test_importing_the_package_patches_nothing_and_the_backend_needs_no_import():
+    script = """
+import torch, torch._dynamo.convert_frame as frames
+stock = frames._compile
+import spmd_compiler
+assert frames._compile is stock
+assert torch.compile(lambda x: x + 1, backend="spmd_eager")(torch.ones(2)).tolist() == [2, 2]
+assert frames._compile is not stock
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("version", ["2.12.1", "2.17.0a0+git1", "3.0.0"])
+def test_an_untested_torch_is_refused(version):
+    from spmd_compiler.capture.patches import check_version
+
+    with pytest.raises(spmd.SpmdError, match=r"tested with torch 2\.13 to 2\.16"):
+        check_version(version)
+
+
+@on_ranks(2)
+def test_eager_dtensor_and_other_backends_are_untouched(mesh):
+    def program(x, plain):
+        return x + plain
+
+    x, plain = spread(torch.randn(4), mesh, Shard(0)), torch.ones(4)
+    assert_close(torch.compile(program, backend="spmd_eager")(x, plain), x.full_tensor() + 1)
+    assert DTensor.__torch_function__ is torch._C._disabled_torch_function_impl
+    for stock in (program, torch.compile(program, backend="aot_eager")):
+        with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+            stock(x, plain)
+
+
+@on_ranks(3)
+def test_graph_breaks(mesh):
+    def program(x, weight):
+        hidden = (x @ weight).tanh()
+        torch._dynamo.graph_break()
+        if hidden.sum() > 1e3:
+            return hidden
+        return hidden.softmax(0) * len(hidden.tolist())
+
+    check(mesh, program, (trainable(7, 5), Shard(1)), (trainable(5, 4), Shard(0)), fullgraph=False)
+
+
+@on_ranks(2)
+def test_a_break_in_a_loop_leaves_no_op_to_stock_dtensor(mesh):
+    def program(x, scale):
+        for index in range(2):
+            torch._dynamo.graph_break()
+            x = F.scaled_dot_product_attention(x, x, x) + scale * index
+            x[:, :, 1:3] = 0.5
+        return x.flatten(1) * 2
+
+    check(mesh, program, (trainable(1, 2, 5, 8), Shard(2)), torch.randn(8), fullgraph=False)
+
+
+@on_ranks(2)
+def test_an_empty_tuple_is_false_and_a_full_one_true(mesh):
+    check(mesh, lambda x: x * (2 if (not (x, x)) is False else 3) + int(not ()), (trainable(4), Shard(0)))
+
+
+@on_ranks(2)
+def test_modules_with_plain_buffers(mesh):
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6))
+
+    reference, model = make(), spmd.distribute(make(), mesh, {"0.*": Shard(0)})
+    model.compile(backend="spmd_eager")
+    x = torch.randn(5, 4)
+    assert_close(model(spread(x, mesh, Shard(0))), reference(x))
+    assert not isinstance(model[1].running_mean, DTensor)
+    assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
+
+
+@on_ranks(2)
+def test_the_global_shape_and_the_placements_are_guarded(mesh):
+    def program(x):
+        return x * x.shape[0]
+
+    compiled = torch.compile(program, backend="spmd_eager", dynamic=False)
+    for size, placement in [(7, Shard(0)), (8, Shard(0)), (8, Shard(1)), (8, Partial()), (8, Replicate())]:
+        assert check(mesh, program, (torch.randn(size, 2), placement), compiled=compiled).graphs
+    assert not check(mesh, program, (torch.randn(7, 2), Shard(0)), compiled=compiled).graphs
+
+
+@on_ranks(2)
+def test_local_strides_need_not_match_the_global_ones(mesh):
+    def program(x):
+        return x.mul_(2).view(-1).sum()
+
+    compiled, local = torch.compile(program, backend="spmd_eager"), torch.arange(6.0).view(3, 2).t()
+    x = DTensor.from_local(local, mesh, [Shard(0)], shape=(4, 3), stride=(3, 1))
+    assert_close(compiled(x), torch.tensor(60.0))
+    assert_close(local, 2 * torch.arange(6.0).view(3, 2).t())
+
+
+def uses_every_patch(mesh):
+    weight = torch.nn.Parameter(spread(torch.randn(4, 4), mesh, Shard(0)))
+    optimizer = torch.optim.Adam([weight])
+
+    torch._dynamo.mark_static_address(weight, guard=True)
+
+    def step(x):
+        hidden = x @ weight
+        assert isinstance(hidden, DTensor) and isinstance(weight, torch.nn.Parameter) and hasattr(hidden, "to_local")
+        assert x.placements == (Shard(0),)
+        DTensor.from_local(spmd.constrain(hidden, Shard(1)).to_local(), mesh, [Shard(1)]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return spmd.constrain(x * (not (x, x)), Replicate())
+
+    step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=True)
+    with reporting.watching() as graphs:
+        for rows in (9, 9, 11, 7, 13):
+            optimizer.param_groups[0]["lr"] /= 2
+            assert step(spread(torch.randn(rows, 4), mesh, Shard(0))).placements == (Replicate(),)
+    assert len(graphs) == 2 and optimizer.state
+    x = spread(torch.zeros(4, 6), mesh, Shard(1))
+    torch.compile(lambda whole, row: whole + row.add_(1), backend="spmd_eager")(x, x[2])
+    assert x.to_local()[:, 0].tolist() == [0, 0, 1, 0]
+    x = spread(trainable(4), mesh, Shard(0))
+    torch.compile(torch.sin, backend="spmd_eager")(x).full_tensor().sum().backward()
+
+
+def test_each_patch_is_needed(fake_mesh):
+    from spmd_compiler.capture.patches import PATCHES
+
+    mesh = fake_mesh(dp=2)
+    uses_every_patch(mesh)
+    unneeded = []
+    for name in list(PATCHES):
+        torch.compiler.reset()
+        with mock.patch.dict(PATCHES):
+            del PATCHES[name]
+            try:
+                uses_every_patch(mesh)
+            except Exception:
+                continue
+        unneeded.append(name)
+    assert sorted(unneeded) == (["not"] if torch.__version__ >= "2.16" else [])

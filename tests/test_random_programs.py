@@ -1,0 +1,40 @@
+"""Random programs equal one device. Set SPMD_EXAMPLES to draw more of them, and fresh ones."""
+
+import os
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.compare import check, trainable
+from tests.random_programs import cases
+from tests.ranks import run
+from tests.simulated import Traced
+
+EXAMPLES = int(os.environ.get("SPMD_EXAMPLES", "0"))
+
+
+def drawing(count):
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    return settings(max_examples=EXAMPLES or count, derandomize=not EXAMPLES, **quiet)
+
+
+@drawing(80)
+@given(cases([(2,), (3,), (5,), (2, 2), (2, 3), (2, 2, 2)]), st.sampled_from(["cpu", "h100"]), st.sampled_from([1, 1 << 20]))
+def test_on_simulated_ranks(case, profile, bucket_bytes):
+    program, ranks, shape, placements = case
+    torch.manual_seed(0)
+    traced = Traced(program, [trainable(*shape), trainable(*shape)])
+    traced.check(ranks, placements, 1e-3, profile=profile, bucket_bytes=bucket_bytes)
+
+
+def compare(mesh, program, shape, placements, dynamic, profile):
+    arguments = [(trainable(*shape), *each) for each in placements]
+    check(mesh, program, *arguments, tolerance=2e-3, dynamic=dynamic, options={"profile": profile})
+
+
+@drawing(20)
+@given(cases([(2,), (3,), (2, 2)]), st.booleans(), st.sampled_from(["cpu", "h100"]))
+def test_on_real_ranks(case, dynamic, profile):
+    program, ranks, shape, placements = case
+    run(ranks, compare, program=program, shape=shape, placements=placements, dynamic=dynamic, profile=profile)

@@ -1,0 +1,175 @@
+"""The whole step in one graph, and compiled autograd."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+
+import spmd_compiler as spmd
+from spmd_compiler import reporting
+from spmd_compiler.report import report_on
+from tests.compare import assert_close, check, outcome, spread, trainable
+from tests.ranks import on_ranks
+
+OPTIMIZERS = {
+    "sgd": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),
+    "adam": functools.partial(torch.optim.Adam, lr=0.01, amsgrad=True, foreach=True),
+    "adamw": functools.partial(torch.optim.AdamW, lr=0.01),
+    "adafactor": functools.partial(torch.optim.Adafactor, lr=0.01),
+    "muon": functools.partial(torch.optim.Muon, lr=0.01),
+}
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 9, bias=False), nn.Tanh(), nn.Linear(9, 4, bias=False))
+
+
+def trainer(model, make_optimizer, micro_batches=1):
+    optimizer = make_optimizer(model.parameters())
+
+    def step(x):
+        for part in x.chunk(micro_batches, 1):
+            loss = model(part).square().mean()
+            loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+
+def train_beside_one_device(mesh, placement, optimizer, steps=6, tolerance=1e-4, micro_batches=1, **settings):
+    reference, model = network(), spmd.distribute(network(), mesh, {"*": placement})
+    (expected, schedule), (step, own_schedule) = (trainer(m, optimizer, micro_batches) for m in (reference, model))
+    step = torch.compile(step, **({"backend": "spmd_eager", "fullgraph": True} | settings))
+    with reporting.watching() as graphs:
+        for _ in range(steps):
+            x = torch.randn(64, 4, 6)
+            assert_close(step(spread(x, mesh, Shard(0))), expected(x), tolerance)
+            schedule.step()
+            own_schedule.step()
+    assert_close(list(model.parameters()), list(reference.parameters()), tolerance)
+    assert all(p.placements == (placement,) and p.grad is None for p in model.parameters())
+    return [report_on(graph.local.program, graph.phase) for graph in graphs]
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_stock_optimizer_with_a_schedule(mesh, name):
+    tolerance = 2e-3 if name == "muon" else 1e-4  # it works in bfloat16
+    graphs = train_beside_one_device(mesh, Shard(0), OPTIMIZERS[name], tolerance=tolerance)
+    assert len(graphs) == 2  # the step that makes the state, and the steady one
+
+
+@on_ranks(2)
+def test_the_whole_step_through_inductor(mesh):
+    assert len(train_beside_one_device(mesh, Replicate(), OPTIMIZERS["adamw"], steps=4, backend="spmd")) == 2
+
+
+@on_ranks(2)
+def test_micro_batches_are_reduced_once(mesh):
+    def gradient_bytes(micro_batches):
+        torch.compiler.reset()
+        return train_beside_one_device(mesh, Replicate(), OPTIMIZERS["sgd"], 2, micro_batches=micro_batches)[-1].sent_bytes
+
+    assert gradient_bytes(4) == gradient_bytes(1)
+
+
+@on_ranks(2)
+def test_gradients_that_leave_the_graph_accumulate_in_their_parameters_placements(mesh):
+    def accumulate(x, weight, plain):
+        (x @ weight + plain).sin().sum().backward()
+
+    values = torch.randn(5, 4), trainable(4, 3), trainable(3)
+    placed = spread(values[0], mesh, Shard(0)), spread(values[1], mesh, Shard(1)), spread(values[2], mesh)
+    for _ in range(2):
+        torch.compile(accumulate, backend="spmd_eager", fullgraph=True)(*placed)
+        accumulate(*values)
+    assert placed[1].grad.placements == (Shard(1),) and not isinstance(placed[2].grad, DTensor)
+    assert_close([x.grad for x in placed[1:]], [x.grad for x in values[1:]])
+
+
+@on_ranks(2)
+def test_a_hook_on_a_parameter_runs(mesh):
+    weight = spread(trainable(4), mesh, Shard(0))
+    weight.register_hook(lambda grad: grad * 3)
+    torch.compile(lambda: (weight * 2).sum().backward(), backend="spmd_eager")()
+    assert_close(weight.grad, torch.full((4,), 6.0))
+
+
+def compiled_autograd(**settings):
+    return torch._dynamo.compiled_autograd._enable(torch.compile(backend="spmd_eager", fullgraph=True, **settings))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("compile_forward", [False, True])
+def test_compiled_autograd_with_hooks_accumulation_and_changing_sizes(mesh, compile_forward):
+    def program(x, weight):
+        return F.linear(x, weight).flatten(0, 1).tanh() if compile_forward else F.linear(x, weight).tanh()
+
+    forward = torch.compile(program, backend="spmd_eager", dynamic=True) if compile_forward else program
+    weight = trainable(5, 3)
+    placed = spread(weight, mesh, Shard(1))
+    for each in (weight, placed):
+        each.register_hook(lambda grad: grad * 2)
+    with reporting.watching() as graphs:
+        for length in (6, 8, 10, 14, 12):
+            x = torch.randn(2, length, 3)
+            program(x, weight).sum().backward()
+            loss = forward(spread(x, mesh, Shard(1) if compile_forward else Shard(0)), placed).full_tensor().sum()
+            with compiled_autograd(dynamic=True):
+                loss.backward()
+            assert placed.grad.placements == (Shard(1),)
+            assert_close(placed.grad, weight.grad)
+    assert 1 <= sum(graph.phase == "inference" for graph in graphs) <= 3
+
+
+@on_ranks(2)
+def test_the_public_switch_for_compiled_autograd(mesh):
+    weight = spread(trainable(4), mesh, Shard(0))
+    loss = (weight * 2).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True), reporting.watching() as graphs:
+        torch.compile(lambda: loss.backward(), backend="spmd_eager")()
+    assert_close(weight.grad, torch.full((4,), 2.0))
+    assert graphs
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_activation_checkpointing_with_dropout(mesh, whole_step):
+    def program(x, weight):
+        hidden = checkpoint(lambda x: F.dropout(x @ weight, 0.5).softmax(0) - 1, x, use_reentrant=False)
+        return hidden, torch.autograd.grad(hidden.square().sum(), x)[0] if whole_step else None
+
+    def result(function, *placements):
+        torch.manual_seed(1)
+        arguments = [spread(x, mesh, placement) for x, placement in zip(values, placements, strict=True)]
+        return outcome(lambda *a: function(*a)[1].detach() if whole_step else function(*a)[0], arguments)
+
+    values = trainable(6, 4), trainable(4, 5)
+    compiled = torch.compile((lambda *a: [x.detach() for x in program(*a)]) if whole_step else program, backend="spmd_eager")
+    from tests.compare import full
+
+    assert_close(result(compiled, Shard(0), Shard(1)), full(result(compiled, Replicate(), Replicate())))
+
+
+@on_ranks(2)
+def test_weights_past_the_budget_are_gathered_again(mesh):
+    def program(x, *weights):
+        for weight in weights:
+            x = F.linear(x, weight / 8).tanh()
+        return x
+
+    def gathers(budget):
+        torch.compiler.reset()
+        weights = [(trainable(32, 32), Shard(0)) for _ in range(6)]
+        report = check(mesh, program, (trainable(4096, 32), Shard(0)), *weights, tolerance=1e-3, options={"keep_gathered_bytes": budget})
+        return sum(transfer.kind == "all_gather" for graph in report.graphs for transfer in graph.transfers)
+
+    assert gathers(0) > gathers(3 * 4096) >= gathers(1 << 20) == 6
