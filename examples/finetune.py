@@ -1,7 +1,7 @@
 """Trains an unmodified Hugging Face model, tensor parallel and then fully sharded, beside a single-device run.
 
-    torchrun --nproc-per-node 2 finetune.py                                # a small Llama, from a config
-    torchrun --nproc-per-node 2 finetune.py --model distilbert/distilgpt2  # a pretrained model
+torchrun --nproc-per-node 2 finetune.py                                # a small Llama, from a config
+torchrun --nproc-per-node 2 finetune.py --model distilbert/distilgpt2  # a pretrained model
 """
 
 import argparse

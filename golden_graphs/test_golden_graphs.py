@@ -29,7 +29,7 @@ def assert_golden(name, text):
 
 def placed(layer, mesh):
     data, *weights = (distribute_tensor(x, mesh, placements, src_data_rank=None) for x, *placements in arguments(layer))
-    return data.detach().requires_grad_(len(weights) != 1) * 1, *weights
+    return data.detach().requires_grad_(len(weights) != 1) * 1, *weights  # an activation, not a leaf
 
 
 def printed(graph):

@@ -9,16 +9,15 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
-from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from spmd_compiler import ops
-from spmd_compiler.layout import Cut, Layout, Pending, cuts, cutting, local_shape, whole
+from spmd_compiler.layout import Cut, Layout, Pending, cuts, cutting
 from spmd_compiler.local import collectives, shards
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
-from spmd_compiler.local.strides import dense, dense_strides
+from spmd_compiler.local.strides import dense
 from spmd_compiler.local.tile import Tile, neutral
 from spmd_compiler.program import (
     BUCKET,
@@ -79,7 +78,9 @@ class Lowering(fx.Interpreter):
         if size not in self.sizes:
             known = size.free_symbols <= self.sizes.keys()
             current = size if known else simplest(self.program.fake_mode.shape_env.replace(size))
-            self.sizes[size] = current if is_static(current) else sympy_interp(PythonReferenceAnalysis, self.sizes, current)
+            self.sizes[size] = (
+                current if is_static(current) else sympy_interp(PythonReferenceAnalysis, self.sizes, current)
+            )
         return self.sizes[size]
 
     def tile(self, node: fx.Node, layout: Layout | None = None) -> Tile:
@@ -107,7 +108,11 @@ class Lowering(fx.Interpreter):
 
     def _is_trimmed(self, node: fx.Node) -> bool:
         """Whether an input arrives as its DTensor holds it. With symbolic sizes, the caller has padded it."""
-        return is_tensor(node) and bool(cuts(self.program.layout_of(node))) and is_static(*self.program.type_of(node).shape)
+        return (
+            is_tensor(node)
+            and bool(cuts(self.program.layout_of(node)))
+            and is_static(*self.program.type_of(node).shape)
+        )
 
     def output(self, target: Any, args: tuple, kwargs: dict) -> None:
         self.outputs = list(args[0])
@@ -192,7 +197,9 @@ class _TracedLowering(Lowering, PropagateUnbackedSymInts):
 
 def _call(target: Any, args: tuple, kwargs: dict) -> Any:
     """A shard need not have the strides that made a view possible."""
-    return (aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target)(*args, **kwargs)
+    return (aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target)(
+        *args, **kwargs
+    )
 
 
 def _map_tensors(function: Callable[[Tensor, int], Tensor], args: tuple, kwargs: dict) -> tuple[tuple, dict]:

@@ -42,7 +42,9 @@ def solve(program: Program, vertices: list[Vertex]) -> None:
         }
         problem, choices = pricing.problem(strategies)
         chosen = [each[index].strategy for each, index in zip(choices, minimise(problem), strict=True)]
-        changed = any(strategy.options != vertex.strategy.options for vertex, strategy in zip(vertices, chosen, strict=True))
+        changed = any(
+            strategy.options != vertex.strategy.options for vertex, strategy in zip(vertices, chosen, strict=True)
+        )
         settled = 1 if changed else settled + 1
         for vertex, strategy in zip(vertices, chosen, strict=True):
             vertex.strategy = strategy

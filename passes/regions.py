@@ -6,7 +6,16 @@ What is computed from plain tensors alone may differ by rank (it may have come f
 from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.program import DEMANDS, DISTRIBUTED, MEETS_DISTRIBUTED, PLACED, Program, is_getitem, is_user_collective, operands
+from spmd_compiler.program import (
+    DEMANDS,
+    DISTRIBUTED,
+    MEETS_DISTRIBUTED,
+    PLACED,
+    Program,
+    is_getitem,
+    is_user_collective,
+    operands,
+)
 
 
 def find_regions(program: Program) -> None:

@@ -63,7 +63,7 @@ def _route_tree(program: Program, value: fx.Node, wanted: list[Layout]) -> dict[
 
     tree: dict[Layout, Step] = {}
     for target in sorted(wanted, key=lambda target: -time(origin, target)):
-        nearest = min([origin, *tree], key=lambda source: time(source, target))  # noqa: B023
+        nearest = min([origin, *tree], key=lambda source: time(source, target))
         for step in route(tensor.shape, nearest, target):
             if step.target != origin:
                 tree.setdefault(step.target, step)

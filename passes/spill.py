@@ -6,8 +6,9 @@ inner factor of a dim is saved with that dim unflattened.
 
 from torch import fx
 
-from spmd_compiler.layout import Cut, factors
+from spmd_compiler.layout import Cut, Factor, factors
 from spmd_compiler.program import DISTRIBUTED, LAYOUT, PLACED, Program, is_tensor, regroup
+from spmd_compiler.sizes import Size
 
 
 def spill(forward: Program, backward: Program, result_count: int) -> None:
@@ -36,11 +37,12 @@ def spill(forward: Program, backward: Program, result_count: int) -> None:
 
 def _unflattened(program: Program, node: fx.Node) -> tuple[dict, list[int]]:
     """The metadata of `node` with a dim for each factor, and how many of those dims each of its own became."""
-    layout, shape, groups = list(node.meta[LAYOUT]), [], []
+    layout, groups = list(node.meta[LAYOUT]), []
+    shape: list[Size] = []
     for dim, extent in enumerate(program.type_of(node).shape):
         parts = factors(extent, dim, node.meta[LAYOUT])
         groups.append(max(len(parts), 1))
-        for size, axis in parts or [(1, None)]:
+        for size, axis in parts or [Factor(1, None)]:
             if axis is not None:
                 layout[axis] = Cut(len(shape), 1, size)
             shape.append(size)

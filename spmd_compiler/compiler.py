@@ -77,7 +77,8 @@ class LocalProgram:
         return extra
 
     def _results(self, lowering: Lowering) -> list[Any]:
-        results, sizes, signature = lowering.outputs, [], self.signature
+        results, signature = lowering.outputs, self.signature
+        sizes: list[Any] = []
         for index, (node, placed) in enumerate(zip(self.program.graph.output_node().args[0], self.placed, strict=True)):
             if not is_tensor(node):
                 continue

@@ -32,7 +32,9 @@ def _opens(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _add_product(multiply: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def _add_product(
+    multiply: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
+) -> Any:
     product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 

@@ -6,7 +6,9 @@ from typing import Any
 from spmd_compiler.report import Report, report_on
 
 
-def explain(function: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> Report:
+def explain(
+    function: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
     """How `function(*args, **kwargs)` is partitioned. Print the result.
 
     A function that traces as one graph is planned but not run. One with graph breaks runs once, on every rank.

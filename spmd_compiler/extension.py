@@ -102,7 +102,9 @@ def _compare(program: Program, mesh: SimulatedMesh, strategy: Strategy, inputs: 
         if isinstance(whole, Tensor) and results(node)[index] is not None:
             for replica in assemble({c: each[index] for c, each in by_rank.items()}, layout, whole, mesh):
                 tolerance = max(torch.finfo(whole.dtype).eps * 8, 1e-4) if whole.is_floating_point() else 1e-4
-                scale = whole.nan_to_num(0, 0, 0).abs().max().item() if whole.is_floating_point() and whole.numel() else 1
+                scale = (
+                    whole.nan_to_num(0, 0, 0).abs().max().item() if whole.is_floating_point() and whole.numel() else 1
+                )
                 atol = tolerance * max(scale, 1)
                 torch.testing.assert_close(replica, whole.detach(), rtol=tolerance, atol=atol, equal_nan=True)
 

@@ -5,7 +5,7 @@ whose contents are arbitrary, so every rank runs the same kernels under the same
 """
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from spmd_compiler.sizes import Shape, Size, TensorType, chunk, divides, floor_div, product
 
@@ -31,6 +31,8 @@ State = Cut | Pending | None  # None: every rank of the axis holds the same
 Layout = tuple[State, ...]
 Ranks = tuple[int, ...]  # the mesh's shape
 
+_PerAxis = TypeVar("_PerAxis")
+
 SUM = Pending("sum")
 FIRST = Pending("first")
 
@@ -50,7 +52,7 @@ def whole(ranks: Ranks) -> Layout:
     return (None,) * len(ranks)
 
 
-def with_state(layout: Layout, axis: int, state: State) -> Layout:
+def with_state(layout: tuple[_PerAxis, ...], axis: int, state: _PerAxis) -> tuple[_PerAxis, ...]:
     return (*layout[:axis], state, *layout[axis + 1 :])
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import _disable_current_modes
@@ -15,7 +17,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.layout import SUM, Cut, Layout, Pending, Ranks, State, chunk_cut, is_valid, with_state
 from spmd_compiler.sizes import Shape, divides
 
-LayoutArgument = Placement | Sequence[Placement] | Mapping[str, Placement]
+LayoutArgument: TypeAlias = Placement | Sequence[Placement] | Mapping[str, Placement]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Mesh:
 
     @functools.cached_property
     def groups(self) -> list[dist.ProcessGroup]:
-        return self.device_mesh.get_all_groups()
+        """By name, because DTensor's caches can hand out an equal mesh from a process group that is gone."""
+        return [_resolve_process_group(name) for name in self.device_mesh._dim_group_names]
 
     def group_ranks(self, axis: int) -> list[int]:
         """For each coordinate along `axis`, its rank in the process group: a mesh need not be in rank order."""

@@ -38,7 +38,9 @@ def distribute(module: Module, mesh: DeviceMesh, rules: Mapping[str, LayoutArgum
 
     placements = {}
     for parameter, aliases in names.items():
-        layout = next((rules[p] for p in rules if any(fnmatch.fnmatchcase(name, p) for name in aliases)), {})
+        layout: LayoutArgument = next(
+            (rules[p] for p in rules if any(fnmatch.fnmatchcase(name, p) for name in aliases)), {}
+        )
         try:
             if isinstance(parameter, DTensor):
                 raise SpmdError("it is a DTensor already")

@@ -29,7 +29,7 @@ class Profile:
 
 
 PROFILES = {
-    "cpu": Profile(6e10, 6e10, 1e10, Link(3e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
+    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
     "a100": Profile(19.5e12, 312e12, 2.039e12, Link(1e-5, 300e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
     "h100": Profile(67e12, 989e12, 3.35e12, Link(1e-5, 450e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
 }

@@ -70,15 +70,19 @@ class GraphReport:
         lines = [
             self.title,
             f"  {len(self.collectives)} collectives, {size_text(self.sent_bytes)} sent by each rank",
-            f"  predicted: {self.compute_seconds * 1e3:.2f} ms of compute, {self.communication_seconds * 1e3:.2f} ms of "
-            f"communication, {size_text(self.peak_bytes)} at the peak ({size_text(self.input_bytes)} of it inputs)",
+            f"  predicted: {self.compute_seconds * 1e3:.2f} ms of compute, "
+            f"{self.communication_seconds * 1e3:.2f} ms of communication, "
+            f"at most {size_text(self.peak_bytes)} of memory ({size_text(self.input_bytes)} of it inputs)",
         ]
         alike = collections.defaultdict(list)
         for name, layout in self.inputs.items():
             alike[re.sub(r"\d+", "*", name), layout].append(name)
         lines += _table(
             ["input", "layout"],
-            [[names[0] if len(names) == 1 else f"{pattern} (x{len(names)})", layout] for (pattern, layout), names in alike.items()],
+            [
+                [names[0] if len(names) == 1 else f"{pattern} (x{len(names)})", layout]
+                for (pattern, layout), names in alike.items()
+            ],
         )
         totals: dict[Transfer, list[int]] = collections.defaultdict(list)
         for transfer in self.transfers:
@@ -124,7 +128,11 @@ def report_on(program: Program, title: str) -> GraphReport:
     ]
     return GraphReport(
         f"{title} on {', '.join(f'{name}={ranks}' for name, ranks in zip(mesh.names, mesh.ranks, strict=True))}",
-        {node.meta[NAME]: _describe(program, node) for node in placeholders if node.meta.get(PLACED) and NAME in node.meta},
+        {
+            node.meta[NAME]: _describe(program, node)
+            for node in placeholders
+            if node.meta.get(PLACED) and NAME in node.meta
+        },
         list(_collectives(program, nodes)),
         list(dict.fromkeys((_op_name(node), source_line(node)) for node in gathered)),
         sum(compute_time(program.cost, strategy, is_view) for strategy, is_view in strategies if strategy.factoring),
@@ -141,12 +149,18 @@ def _collectives(program: Program, nodes: list[fx.Node]) -> Iterator[Collective]
             for member in sorted(node.users, key=lambda member: member.args[1]):
                 step, source = member.meta[STEP], node.args[0][member.args[1]]
                 sent, line = cost.sent_bytes(program.type_of(member), step), source_line(member) or source_line(source)
-                transfers.append(Transfer(step.move.value, names[step.axis], _describe(program, source), _cause(member), line, sent))
-            yield Collective(transfers, cost.message_time(node.meta[BUCKET][0].axis, sum(t.sent_bytes for t in transfers)))
+                transfers.append(
+                    Transfer(step.move.value, names[step.axis], _describe(program, source), _cause(member), line, sent)
+                )
+            yield Collective(
+                transfers, cost.message_time(node.meta[BUCKET][0].axis, sum(t.sent_bytes for t in transfers))
+            )
         elif exchanges(node):
             for axis, sent in exchanged_bytes(cost, node.meta[STRATEGY]).items():
                 source = next(x for x in (*operands(node), node) if is_tensor(x) and cuts(program.layout_of(x)))
-                transfer = Transfer("exchange", names[axis], _describe(program, source), _op_name(node), source_line(node), sent)
+                transfer = Transfer(
+                    "exchange", names[axis], _describe(program, source), _op_name(node), source_line(node), sent
+                )
                 yield Collective([transfer], cost.message_time(axis, sent))
 
 
@@ -163,7 +177,9 @@ def _peak_bytes(program: Program) -> int:
     last_use: dict[fx.Node, fx.Node] = {}
     for node in program.graph.nodes:
         base[node] = base[node.args[0]] if _is_view(node) or is_input_write(node) else node
-        last_use.update({base[argument]: node for argument in node.all_input_nodes if base[argument].op != "placeholder"})
+        last_use.update(
+            {base[argument]: node for argument in node.all_input_nodes if base[argument].op != "placeholder"}
+        )
     freed = collections.defaultdict(list)
     for value, node in last_use.items():
         freed[node].append(value)

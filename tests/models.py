@@ -81,7 +81,9 @@ FAMILIES = {
 MODELS = {name: (auto, inputs, sizes) for (auto, inputs), family in FAMILIES.items() for name, sizes in family.items()}
 LAYOUTS = ("data parallel", "fully sharded", "tensor parallel")
 
-_SECOND_OF_A_PAIR = re.compile(r"(o_proj|out_proj|down_proj|c_proj|fc2|fc_out|lin2|out_lin|\.o|\.wo|dense|4h_to_h|pwconv2)$")
+_SECOND_OF_A_PAIR = re.compile(
+    r"(o_proj|out_proj|down_proj|c_proj|fc2|fc_out|lin2|out_lin|\.o|\.wo|dense|4h_to_h|pwconv2)$"
+)
 
 
 def build(name):
@@ -112,9 +114,13 @@ def tensor_parallel(model):
 def check_model(mesh, name, layout, backend="spmd_eager"):
     """Compares the loss and every gradient with one device. Returns the ops that were gathered for lack of a rule."""
     reference, inputs = build(name)
-    rules = {"data parallel": {}, "fully sharded": {"*": Shard(0)}, "tensor parallel": tensor_parallel(reference)}[layout]
+    rules = {"data parallel": {}, "fully sharded": {"*": Shard(0)}, "tensor parallel": tensor_parallel(reference)}[
+        layout
+    ]
     model = spmd.distribute(copy.deepcopy(reference), mesh, rules)
-    placed = {key: spread(x, mesh, Replicate() if layout == "tensor parallel" else Shard(0)) for key, x in inputs.items()}
+    placed = {
+        key: spread(x, mesh, Replicate() if layout == "tensor parallel" else Shard(0)) for key, x in inputs.items()
+    }
     expected = reference(**inputs).loss
     expected.backward()
     with reporting.watching() as graphs:
@@ -122,6 +128,8 @@ def check_model(mesh, name, layout, backend="spmd_eager"):
         loss.backward()
     torch.testing.assert_close(full(loss), expected.detach(), rtol=1e-4, atol=1e-4)
     for (key, parameter), original in zip(model.named_parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(full(parameter.grad), original.grad, rtol=1e-3, atol=1e-4, msg=lambda text, key=key: f"{key}: {text}")
+        torch.testing.assert_close(
+            full(parameter.grad), original.grad, rtol=1e-3, atol=1e-4, msg=lambda text, key=key: f"{key}: {text}"
+        )
         assert not isinstance(parameter.grad, DTensor) or parameter.grad.placements == parameter.placements, key
     return sorted({op for graph in graphs for op, _ in report_on(graph.local.program, "").fallbacks})

@@ -82,11 +82,15 @@ def batched_inputs(function, tensors):
     for chosen in (alike, same_rank, [True] + [False] * (len(tensors) - 1)):
         with contextlib.suppress(Exception), torch.no_grad():
             parts = [
-                pytree.tree_leaves(function(*[x[rows].clone() if c else x.clone() for x, c in zip(tensors, chosen, strict=True)]))
+                pytree.tree_leaves(
+                    function(*[x[rows].clone() if c else x.clone() for x, c in zip(tensors, chosen, strict=True)])
+                )
                 for rows in (slice(1), slice(1, None))
             ]
             whole = pytree.tree_leaves(function(*[x.clone() for x in tensors]))
-            torch.testing.assert_close([torch.cat(pair) for pair in zip(*parts, strict=True)], whole, equal_nan=True, rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(
+                [torch.cat(pair) for pair in zip(*parts, strict=True)], whole, equal_nan=True, rtol=1e-3, atol=1e-3
+            )
             return chosen
     return None
 
@@ -129,7 +133,14 @@ def check_compiled(mesh, name):
             except Exception:
                 torch.compiler.reset()
                 try:
-                    check(mesh, function, *tensors, tolerance=TOLERANCE, fullgraph=False, backend="aot_eager_decomp_partition")
+                    check(
+                        mesh,
+                        function,
+                        *tensors,
+                        tolerance=TOLERANCE,
+                        fullgraph=False,
+                        backend="aot_eager_decomp_partition",
+                    )
                 except Exception:
                     return False
                 raise

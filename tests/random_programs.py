@@ -18,7 +18,9 @@ STEPS = {
     "cumsum": lambda x, y, dim, k: x.cumsum(dim) / 2,
     "transpose": lambda x, y, dim, k: x.transpose(dim, k % x.ndim),
     "flatten": lambda x, y, dim, k: x.flatten(dim, min(dim + 1, x.ndim - 1)),
-    "unflatten": lambda x, y, dim, k: x.unflatten(dim, (k + 1, -1)) if x.shape[dim] % (k + 1) == 0 and x.ndim < 4 else x,
+    "unflatten": lambda x, y, dim, k: (
+        x.unflatten(dim, (k + 1, -1)) if x.shape[dim] % (k + 1) == 0 and x.ndim < 4 else x
+    ),
     "reshape": lambda x, y, dim, k: x.reshape(x.shape[::-1]),
     "slice": lambda x, y, dim, k: x.narrow(dim, k % x.shape[dim], x.shape[dim] - k % x.shape[dim]),
     "chunk": lambda x, y, dim, k: x.chunk(k + 1, dim)[-1],
@@ -29,7 +31,9 @@ STEPS = {
     "index": lambda x, y, dim, k: x.index_select(dim, torch.arange(5) * (k + 1) % x.shape[dim]),
     "write": lambda x, y, dim, k: _written(x, y, dim, k % x.shape[dim]),
     "matmul": lambda x, y, dim, k: x @ y.mT / 4 if x.ndim > 1 and x.shape[-2] < 16 else x * y.sum(),
-    "convolve": lambda x, y, dim, k: F.conv1d(x.reshape(-1, 1, x.shape[-1]), y.flatten()[:1].expand(2, 1, 3), stride=k + 1, padding=1),
+    "convolve": lambda x, y, dim, k: F.conv1d(
+        x.reshape(-1, 1, x.shape[-1]), y.flatten()[:1].expand(2, 1, 3), stride=k + 1, padding=1
+    ),
 }
 
 

@@ -63,7 +63,11 @@ class Traced:
         by_rank = simulate(program, self.inputs)
         for index, (node, whole) in enumerate(zip(program.graph.output_node().args[0], self.expected, strict=True)):
             shards = {coordinate: results[index] for coordinate, results in by_rank.items()}
-            scale = max(whole.abs().nan_to_num(0, 0, 0).max().item(), 1) if whole.is_floating_point() and whole.numel() else 1
+            scale = (
+                max(whole.abs().nan_to_num(0, 0, 0).max().item(), 1)
+                if whole.is_floating_point() and whole.numel()
+                else 1
+            )
             for replica in assemble(shards, program.layout_of(node), whole, program.mesh):
                 torch.testing.assert_close(replica, whole, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         return program
@@ -75,7 +79,10 @@ class Traced:
             def run_node(self, node):
                 if isinstance(node.target, torch._ops.OpOverload) and not is_random(node):
                     args, kwargs = self.fetch_args_kwargs_from_env(node)
-                    call = (node.target, str(pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (args, kwargs))))
+                    call = (
+                        node.target,
+                        str(pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (args, kwargs))),
+                    )
                     if call not in seen and "empty" not in node.target.name() and not node.target._schema.is_mutable:
                         seen[call] = check_rule(node.target, *args, meshes=meshes, **kwargs)
                 return super().run_node(node)

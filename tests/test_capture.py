@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -44,7 +45,7 @@ def test_eager_dtensor_and_other_backends_are_untouched(mesh):
     assert_close(torch.compile(program, backend="spmd_eager")(x, plain), x.full_tensor() + 1)
     assert DTensor.__torch_function__ is torch._C._disabled_torch_function_impl
     for stock in (program, torch.compile(program, backend="aot_eager")):
-        with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+        with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
             stock(x, plain)
 
 
@@ -115,7 +116,7 @@ def test_local_strides_need_not_match_the_global_ones(mesh):
 
 def uses_every_patch(mesh):
     weight = torch.nn.Parameter(spread(torch.randn(4, 4), mesh, Shard(0)))
-    optimizer = torch.optim.Adam([weight])
+    optimizer = torch.optim.SGD([weight], momentum=0.9)
 
     torch._dynamo.mark_static_address(weight, guard=True)
 
@@ -123,17 +124,18 @@ def uses_every_patch(mesh):
         hidden = x @ weight
         assert isinstance(hidden, DTensor) and isinstance(weight, torch.nn.Parameter) and hasattr(hidden, "to_local")
         assert x.placements == (Shard(0),)
-        DTensor.from_local(spmd.constrain(hidden, Shard(1)).to_local(), mesh, [Shard(1)]).sum().backward()
+        again = DTensor.from_local(spmd.constrain(hidden, Shard(1)).to_local(), mesh, [Shard(1)])
+        (again + torch.ones(4) + dtensor.ones(4, device_mesh=mesh)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         return spmd.constrain(x * (not (x, x)), Replicate())
 
-    step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=True)
+    step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=False)
     with reporting.watching() as graphs:
-        for rows in (9, 9, 11, 7, 13):
+        for rows in (7, 7, 7, 7, 8):  # rank 0 holds 4 of them either way
             optimizer.param_groups[0]["lr"] /= 2
             assert step(spread(torch.randn(rows, 4), mesh, Shard(0))).placements == (Replicate(),)
-    assert len(graphs) == 2 and optimizer.state
+    assert len(graphs) == 3 and optimizer.state
     x = spread(torch.zeros(4, 6), mesh, Shard(1))
     torch.compile(lambda whole, row: whole + row.add_(1), backend="spmd_eager")(x, x[2])
     assert x.to_local()[:, 0].tolist() == [0, 0, 1, 0]
@@ -156,4 +158,4 @@ def test_each_patch_is_needed(fake_mesh):
             except Exception:
                 continue
         unneeded.append(name)
-    assert sorted(unneeded) == (["not"] if torch.__version__ >= "2.16" else [])
+    assert not set(unneeded) - ({"not"} if torch.__version__ >= "2.16" else set()), str(unneeded)

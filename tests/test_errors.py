@@ -25,7 +25,9 @@ def test_ranks_with_their_own_plain_batch(mesh):
         weight.add_(batch.sum(0))
 
     weight = spread(torch.zeros(4), mesh, Shard(0), Replicate())
-    with pytest.raises(spmd.SpmdError, match=r"argument batch in update \(.*test_errors.py:\d+\).* rank 3 .*shard_batch"):
+    with pytest.raises(
+        spmd.SpmdError, match=r"argument batch in update \(.*test_errors.py:\d+\).* rank 3 .*shard_batch"
+    ):
         compiled(update)(weight, torch.ones(2, 4) + (dist.get_rank() == 3))
     assert_close(weight, torch.zeros(4))
 
@@ -75,7 +77,11 @@ def test_unrelated_meshes(mesh):
 @on_ranks(2)
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"bucket_byte": 1}, "did you mean 'bucket_bytes'"), ({"bucket_bytes": "1MB"}, "type int"), ({"profile": "x"}, "h100")],
+    [
+        ({"bucket_byte": 1}, "did you mean 'bucket_bytes'"),
+        ({"bucket_bytes": "1MB"}, "type int"),
+        ({"profile": "x"}, "h100"),
+    ],
 )
 def test_bad_options(mesh, options, message):
     with pytest.raises(RuntimeError, match=message):
@@ -83,7 +89,9 @@ def test_bad_options(mesh, options, message):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize(("layout", "message"), [(Shard(2), "out of range"), ({"tp": Shard(0)}, "no dimension named 'tp'")])
+@pytest.mark.parametrize(
+    ("layout", "message"), [(Shard(2), "out of range"), ({"tp": Shard(0)}, "no dimension named 'tp'")]
+)
 def test_bad_layouts(mesh, layout, message):
     x = spread(torch.ones(4), mesh, Shard(0))
     for program in (spmd.constrain, compiled(lambda x, layout: spmd.constrain(x + 1, layout))):

@@ -27,5 +27,7 @@ def test_distribute_keeps_ties_and_takes_the_first_match(mesh):
     assert model.lm_head.weight is model.transformer.wte.weight
     placements = {name: "".join(map(str, p.placements)) for name, p in model.transformer.named_parameters()}
     assert [placements[name] for name in ("wte.weight", "wpe.weight", "ln_f.bias")] == ["RS(0)", "S(1)S(0)", "RR"]
-    assert isinstance(model.transformer.wpe.weight, torch.nn.Parameter) and not model.transformer.wpe.weight.requires_grad
+    assert (
+        isinstance(model.transformer.wpe.weight, torch.nn.Parameter) and not model.transformer.wpe.weight.requires_grad
+    )
     assert_close(dict(model.named_parameters()), before)

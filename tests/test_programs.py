@@ -116,7 +116,9 @@ def test_random_values_depend_only_on_the_first_ranks_seed():
             torch.testing.assert_close(actual, expected)
     dropped, normal, uniform, shifted, _, integers, coins = first
     assert set(dropped.flat) == {0, 2} and set(integers.flat) == {3, 4, 5, 6, 7, 8} and (uniform != second[2]).all()
-    assert [x.mean() for x in (dropped, normal, uniform, shifted, coins)] == pytest.approx([1, 0, 0.5, 2.5, 0.5], abs=0.07)
+    assert [x.mean() for x in (dropped, normal, uniform, shifted, coins)] == pytest.approx(
+        [1, 0, 0.5, 2.5, 0.5], abs=0.07
+    )
     assert [normal.std(), uniform.std()] == pytest.approx([1, 12**-0.5], rel=0.05)
 
 

@@ -20,7 +20,11 @@ def drawing(count):
 
 
 @drawing(80)
-@given(cases([(2,), (3,), (5,), (2, 2), (2, 3), (2, 2, 2)]), st.sampled_from(["cpu", "h100"]), st.sampled_from([1, 1 << 20]))
+@given(
+    cases([(2,), (3,), (5,), (2, 2), (2, 3), (2, 2, 2)]),
+    st.sampled_from(["cpu", "h100"]),
+    st.sampled_from([1, 1 << 20]),
+)
 def test_on_simulated_ranks(case, profile, bucket_bytes):
     program, ranks, shape, placements = case
     torch.manual_seed(0)

@@ -96,7 +96,13 @@ def calls():
         "prims.convert_element_type": [(x, torch.float64), (x, torch.int32), (x, torch.bool), (x, torch.bfloat16)],
         "_to_copy": [(x, {"dtype": torch.float64})],
         "view.dtype": [(x, torch.int32), (x, torch.uint8)],
-        "view _unsafe_view reshape": [(z, [48, 5]), (z, [4, 3, 4, 5]), (z, [6, -1]), (r(5, 7), [35]), (r(7, 1, 4), [7, 2, 2])],
+        "view _unsafe_view reshape": [
+            (z, [48, 5]),
+            (z, [4, 3, 4, 5]),
+            (z, [6, -1]),
+            (r(5, 7), [35]),
+            (r(7, 1, 4), [7, 2, 2]),
+        ],
         "permute": [(z, [2, 0, -2])],
         "unsqueeze": [(x, 1), (x, -1)],
         "squeeze.default": [(r(2, 1, 3),)],
@@ -130,7 +136,12 @@ def calls():
         "_fft_c2c": [(complex_x, [0], 0, True)],
         "_fft_c2r": [(complex_x, [1], 0, 8)],
         "slice.Tensor": [(z, 1, 4, 8), (z, 1, 1, -2), (z, 1, 2, 11, 3), (z, 1, 7, 8), (z, 1), (z, 0, -9, 99)],
-        "slice_scatter": [(z, r(4, 4, 5), 1, 4, 8), (z, r(4, 7, 5), 1, 3, 10), (z, r(4, 1, 5), 1, 7, 8), (x, r(3, 5), 0, 0, 6, 2)],
+        "slice_scatter": [
+            (z, r(4, 4, 5), 1, 4, 8),
+            (z, r(4, 7, 5), 1, 3, 10),
+            (z, r(4, 1, 5), 1, 7, 8),
+            (x, r(3, 5), 0, 0, 6, 2),
+        ],
         "cat": [([x, y, x],), ([x, r(1, 5), r(4, 5)],), ([x, r(6, 2)], -1), ([r(1, 3), r(1, 3)],)],
         "constant_pad_nd": [(x, [1, 2, -1, 3], 0.5), (x, [0, 0, 2, -5]), (r(1, 4), [0, 0, 2, 1])],
         "roll": [(x, [1], [0]), (x, [-7], [1])],
@@ -157,7 +168,9 @@ def calls():
         "select.int": [(z, 1, -2), (z, 0, 1)],
         "select_scatter": [(z, r(4, 5), 1, -2)],
         "prims._low_memory_max_pool_with_offsets": [(r(3, 5, 4, 4), *pool, False)],
-        "prims._low_memory_max_pool_offsets_to_indices": [(ints(4, 3, 5, 2, 2).to(torch.int8), pool[0], [4, 4], *pool[1:])],
+        "prims._low_memory_max_pool_offsets_to_indices": [
+            (ints(4, 3, 5, 2, 2).to(torch.int8), pool[0], [4, 4], *pool[1:])
+        ],
     }
     for names, samples in table.items():
         for name in names.split():
@@ -181,7 +194,9 @@ def test_every_candidate(op, args, kwargs):
 
 def test_every_rule_is_covered():
     values_are_arbitrary = {aten.empty.memory_format, aten.empty_strided.default, ops.random}
-    built_in = {op for op in RULES if op.namespace in ("aten", "prims", "spmd") and torch._C._dispatch_has_kernel(op.name())}
+    built_in = {
+        op for op in RULES if op.namespace in ("aten", "prims", "spmd") and torch._C._dispatch_has_kernel(op.name())
+    }
     untested = built_in - {op for op, _, _ in CALLS} - values_are_arbitrary - set(CUDA_ATTENTION)
     assert not untested
 
@@ -216,7 +231,9 @@ def test_cuda_attention_rules_give_the_shapes_of_the_kernels(op):
         factoring = Factoring(RULES[op](*args), *tensors(args, results))
         for label, sizes in [("b", (2, 6)), ("g", (4, 3))]:
             option, (operands, made) = factoring.option(LabelCut(label), 2), tensors(*call(*sizes))
-            for x, state, shard in zip(factoring.tensors, option.operands + option.results, operands + made, strict=True):
+            for x, state, shard in zip(
+                factoring.tensors, option.operands + option.results, operands + made, strict=True
+            ):
                 assert x is None or local_shape(x.shape, (state,), (2,)) == shard.shape
 
 

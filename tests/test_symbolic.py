@@ -24,7 +24,11 @@ def compiles(mesh, dynamic, backend="spmd_eager"):
 
     compiled = torch.compile(program, backend=backend, fullgraph=True, dynamic=dynamic)
     return [
-        bool(check(mesh, program, (trainable(2, n, 5), Shard(1)), (trainable(6, 5), Replicate()), compiled=compiled).graphs)
+        bool(
+            check(
+                mesh, program, (trainable(2, n, 5), Shard(1)), (trainable(6, 5), Replicate()), compiled=compiled
+            ).graphs
+        )
         for n in (7, 8, 9, 12, 4, 31, 3, 2, 10)
     ]
 
@@ -66,7 +70,14 @@ def test_a_rank_that_recompiles_alone_keeps_the_plan(mesh):
 
     compiled = torch.compile(program, backend="spmd_eager", dynamic=True)
     for rows in (6, 8191, 5):  # the best plans for few rows and for many differ
-        check(mesh, program, (torch.randn(rows, 384), Shard(0)), (torch.randn(640, 384), Shard(0)), compiled=compiled, tolerance=1e-3)
+        check(
+            mesh,
+            program,
+            (torch.randn(rows, 384), Shard(0)),
+            (torch.randn(640, 384), Shard(0)),
+            compiled=compiled,
+            tolerance=1e-3,
+        )
         if dist.get_rank() == 1:
             torch.compiler.reset()
 
@@ -79,7 +90,9 @@ def test_no_cache_keeps_a_graph_or_its_symbols_alive(mesh):
         return (x * 2).to_local().sum() + x.softmax(0).full_tensor()
 
     with reporting.watching() as graphs:
-        torch.compile(program, backend="spmd_eager", dynamic=True)(spread(trainable(6, 5), mesh, Shard(0))).sum().backward()
+        torch.compile(program, backend="spmd_eager", dynamic=True)(
+            spread(trainable(6, 5), mesh, Shard(0))
+        ).sum().backward()
     plans = [weakref.ref(each) for graph in graphs for each in (graph.local, graph.local.program)]
     del graphs
     torch.compiler.reset()

@@ -76,7 +76,9 @@ def test_the_whole_step_through_inductor(mesh):
 def test_micro_batches_are_reduced_once(mesh):
     def gradient_bytes(micro_batches):
         torch.compiler.reset()
-        return train_beside_one_device(mesh, Replicate(), OPTIMIZERS["sgd"], 2, micro_batches=micro_batches)[-1].sent_bytes
+        return train_beside_one_device(mesh, Replicate(), OPTIMIZERS["sgd"], 2, micro_batches=micro_batches)[
+            -1
+        ].sent_bytes
 
     assert gradient_bytes(4) == gradient_bytes(1)
 
@@ -153,7 +155,9 @@ def test_activation_checkpointing_with_dropout(mesh, whole_step):
         return outcome(lambda *a: function(*a)[1].detach() if whole_step else function(*a)[0], arguments)
 
     values = trainable(6, 4), trainable(4, 5)
-    compiled = torch.compile((lambda *a: [x.detach() for x in program(*a)]) if whole_step else program, backend="spmd_eager")
+    compiled = torch.compile(
+        (lambda *a: [x.detach() for x in program(*a)]) if whole_step else program, backend="spmd_eager"
+    )
     from tests.compare import full
 
     assert_close(result(compiled, Shard(0), Shard(1)), full(result(compiled, Replicate(), Replicate())))
@@ -169,7 +173,14 @@ def test_weights_past_the_budget_are_gathered_again(mesh):
     def gathers(budget):
         torch.compiler.reset()
         weights = [(trainable(32, 32), Shard(0)) for _ in range(6)]
-        report = check(mesh, program, (trainable(4096, 32), Shard(0)), *weights, tolerance=1e-3, options={"keep_gathered_bytes": budget})
+        report = check(
+            mesh,
+            program,
+            (trainable(4096, 32), Shard(0)),
+            *weights,
+            tolerance=1e-3,
+            options={"keep_gathered_bytes": budget},
+        )
         return sum(transfer.kind == "all_gather" for graph in report.graphs for transfer in graph.transfers)
 
     assert gathers(0) > gathers(3 * 4096) >= gathers(1 << 20) == 6

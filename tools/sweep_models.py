@@ -1,6 +1,6 @@
 """Compares Hugging Face architectures with one device, in loss and gradients, under three layouts on two ranks.
 
-    python -m tools.sweep_models [--backend spmd] [NAME ...]
+python -m tools.sweep_models [--backend spmd] [NAME ...]
 """
 
 import argparse
@@ -19,7 +19,9 @@ def main():
         for layout in models.LAYOUTS:
             try:
                 gathered = ranks.run((2,), models.check_model, name=name, layout=layout, backend=options.backend)[0]
-                print(f"{name}, {layout}: ok" + (f" (no rule for {', '.join(gathered)})" if gathered else ""), flush=True)
+                print(
+                    f"{name}, {layout}: ok" + (f" (no rule for {', '.join(gathered)})" if gathered else ""), flush=True
+                )
             except AssertionError as error:
                 print(f"{name}, {layout}: FAILED\n{error}", flush=True)
                 failed.add(name)

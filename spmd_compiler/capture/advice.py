@@ -52,12 +52,14 @@ def shares_storage(base: torch.Tensor, placed: Placed, chain: list[fx.Node]) -> 
             if not isinstance(view, DTensor):
                 return False
         same_shape = list(view.shape) == list(map(_hint, example(chain[-1]).shape))
-        return same_shape and view._local_tensor.untyped_storage()._cdata == start._local_tensor.untyped_storage()._cdata
+        return (
+            same_shape and view._local_tensor.untyped_storage()._cdata == start._local_tensor.untyped_storage()._cdata
+        )
 
 
 def _known(fake: Any) -> Placed | None:
     origin = origin_of(fake)
-    return origin and (origin.placed or origin.advised)
+    return (origin.placed or origin.advised) if origin else None
 
 
 def _without_private_partials(x: DTensor) -> Placed:
@@ -88,7 +90,11 @@ def _eager_dtensor() -> Iterator[None]:
 def _attempt(node: fx.Node, stand_in: Callable[[torch.Tensor], Any]) -> Any:
     def call(node: fx.Node) -> Any:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
-        return getattr(args[0], node.target)(*args[1:], **kwargs) if node.op == "call_method" else node.target(*args, **kwargs)
+        return (
+            getattr(args[0], node.target)(*args[1:], **kwargs)
+            if node.op == "call_method"
+            else node.target(*args, **kwargs)
+        )
 
     def value(argument: fx.Node) -> Any:
         fake = example(argument)

@@ -65,14 +65,16 @@ def _storage(x: torch.Tensor) -> int:
 
 def _is_input(node: fx.Node) -> bool:
     """Compiled autograd passes its inputs in a list."""
-    return node.op in ("placeholder", "get_attr") or (node.target is operator.getitem and node.args[0].op == "placeholder" and isinstance(example(node.args[0]), list))
+    return node.op in ("placeholder", "get_attr") or (
+        node.target is operator.getitem and node.args[0].op == "placeholder" and isinstance(example(node.args[0]), list)
+    )
 
 
 def _chain(node: fx.Node, storage: int) -> tuple[fx.Node, list[fx.Node]]:
     """The base of a view, and the ops that lead from it to the view. In-place ops on the way are left out."""
     chain: list[fx.Node] = []
     while not _is_input(node):
-        source = node.args[0] if node.args else None
+        source: Any = node.args[0] if node.args else None
         listed = isinstance(source, fx.Node) and isinstance(example(source), list | tuple)
         parent = source.args[0] if listed and source.args else source
         if not _has_storage(example(parent)) or _storage(example(parent)) != storage:
@@ -148,7 +150,7 @@ class _Epilogue:
                 return index
         origin = origin_of(example(node))
         self.results.append(node)
-        self.demands.append(origin and (origin.placed or Unpinned(origin.mesh)))
+        self.demands.append((origin.placed or Unpinned(origin.mesh)) if origin else None)
         return len(self.results) - 1
 
     def _fetch(self, index: int) -> fx.Node:
@@ -158,5 +160,7 @@ class _Epilogue:
 def _shares(base: torch.Tensor, placed: Placed, chain: list[fx.Node]) -> bool:
     """A symbolic size may be cut unevenly on a later call, so the view must leave such a dim as it is."""
     kept = {str(size) for size in example(chain[-1]).shape}
-    symbolic = [base.shape[p.dim] for p in placed.placements if p.is_shard() and isinstance(base.shape[p.dim], torch.SymInt)]
+    symbolic = [
+        base.shape[p.dim] for p in placed.placements if p.is_shard() and isinstance(base.shape[p.dim], torch.SymInt)
+    ]
     return kept.issuperset(map(str, symbolic)) and shares_storage(base, placed, chain)

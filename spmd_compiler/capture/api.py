@@ -179,7 +179,7 @@ def _from_local(
         x = x.call_method(tx, "to", [VariableTracker.build(tx, placed.mesh.device_type)], {})
     if _value(run_check):
         x = _from_first_rank(tx, x, placed.mesh, [p.is_replicate() for p in placed.placements])
-    if shape is None or shape.is_python_constant() and shape.as_python_constant() is None:
+    if shape is None or (shape.is_python_constant() and shape.as_python_constant() is None):
         counts = [1] * x.ndim
         for ranks, each in zip(placed.mesh.shape, placed.placements, strict=True):
             if isinstance(each, Shard | _StridedShard):
@@ -203,7 +203,9 @@ def _distribute_tensor(
     return _emit(tx, ops.constrain, x, placed, ops.FREE)
 
 
-def _factory(make: Any, tx: Any, *args: Any, device_mesh: Variable = None, placements: Variable = None, **kwargs: Any) -> Any:
+def _factory(
+    make: Any, tx: Any, *args: Any, device_mesh: Variable = None, placements: Variable = None, **kwargs: Any
+) -> Any:
     if _value(kwargs.pop("requires_grad", None)):
         _leave_to_eager("a DTensor factory with requires_grad=True")
     mesh = _placed(device_mesh, None, 0).mesh
@@ -249,10 +251,11 @@ _FUNCTIONS: dict[Any, Callable[..., Variable]] = {
     placement.constrain: _constrain,
     DTensor.from_local: _from_local,
     _api.distribute_tensor: _distribute_tensor,
-} | {
-    getattr(_api, name): functools.partial(_factory, getattr(torch, name))
-    for name in ("ones", "empty", "full", "zeros", "rand", "randn", "linspace", "logspace")
-    if hasattr(_api, name)
+    **{
+        getattr(_api, name): functools.partial(_factory, getattr(torch, name))
+        for name in ("ones", "empty", "full", "zeros", "rand", "randn", "linspace", "logspace")
+        if hasattr(_api, name)
+    },
 }
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     _api._ToTorchTensor.backward: _to_local_backward,

@@ -39,7 +39,6 @@ from spmd_compiler.program import (
     PARAMETER,
     PLACED,
     STEP,
-    STRATEGY,
     Demand,
     Follows,
     Program,
@@ -151,7 +150,9 @@ class Compilation:
             elif is_tensor(node):
                 node.meta[NAME], x = arguments[node] = self._argument(description)
                 node.meta[PLACED] = Placed.of(x) if isinstance(x, DTensor) else None
-                node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (x is not None and x.requires_grad and x.is_leaf)
+                node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (
+                    x is not None and x.requires_grad and x.is_leaf
+                )
         self._check_writes(module.graph, arguments)
         self._fix_hints(program)
         passes.run(passes.PLANNING, program)
@@ -171,7 +172,9 @@ class Compilation:
         """Refuses a write that would not reach everything that it reaches on one device."""
         mutations = [d for d in graph.output_node().meta["desc"] if isinstance(d, descriptors.InputMutationAOTOutput)]
         written = [self._argument(description.mutated_input) for description in mutations]
-        written += [arguments[node.args[0]] for node in graph.nodes if is_input_write(node) and node.args[0] in arguments]
+        written += [
+            arguments[node.args[0]] for node in graph.nodes if is_input_write(node) and node.args[0] in arguments
+        ]
         by_storage = collections.defaultdict(list)
         for _, x in arguments.values():
             if isinstance(x, DTensor):
@@ -196,7 +199,9 @@ class Compilation:
             "the program": f"{len(text)} ops with checksum {digest(str(text).encode())}",
         }
         positions = {node: i for i, node in enumerate(program.graph.find_nodes(op="placeholder"))}
-        names = {positions[n]: name for n, (name, _) in arguments.items() if n.meta[PLACED] or n.meta[MEETS_DISTRIBUTED]}
+        names = {
+            positions[n]: name for n, (name, _) in arguments.items() if n.meta[PLACED] or n.meta[MEETS_DISTRIBUTED]
+        }
         return Agreement(self.mesh, self.where, facts, names)
 
     def _partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -253,7 +258,11 @@ def _readable(source: str) -> str:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(first.numel() and second.numel() and torch._C._dynamo.guards.compute_overlapping_tensors([first, second], symbolic=False))
+    return bool(
+        first.numel()
+        and second.numel()
+        and torch._C._dynamo.guards.compute_overlapping_tensors([first, second], symbolic=False)
+    )
 
 
 def _shared_storage(name: str, where: str) -> SpmdError:

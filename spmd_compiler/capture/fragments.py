@@ -43,7 +43,8 @@ class Fragments:
                     return func(_whole(args[0]), *args[1:], **(kwargs or {}))
                 return self._run((func, caller.f_code, caller.f_lasti), func, args, kwargs or {})
 
-        self.stock, self.torch_function = DTensor.__torch_function__, classmethod(torch_function)
+        self.stock = DTensor.__torch_function__
+        self.torch_function: Any = classmethod(torch_function)
         for own in (torch_function, self._is_fragment, self._run, self.__enter__, self.__exit__, is_ours):
             torch._dynamo.eval_frame.skip_code(own.__code__)
 

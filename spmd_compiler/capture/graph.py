@@ -9,9 +9,8 @@ import torch
 from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
 from torch._inductor.compile_fx import compile_fx
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
@@ -85,18 +84,26 @@ def _guard_multiples(dtensors: list[tuple[torch.Tensor, Origin]]) -> Symbols:
         ]
         for dim, group in itertools.groupby(sorted(cuts), key=lambda cut: cut[0]):
             _, ranks, strides = zip(*group, strict=True)
-            size, divisor = fake.shape[dim], math.lcm(math.prod(ranks), *map(math.prod, zip(ranks, strides, strict=True)))
-            if isinstance(size, torch.SymInt) and divisor > max(ranks) and size.node.expr.is_Symbol and size % divisor == 0:
+            size, divisor = (
+                fake.shape[dim],
+                math.lcm(math.prod(ranks), *map(math.prod, zip(ranks, strides, strict=True))),
+            )
+            if (
+                isinstance(size, torch.SymInt)
+                and divisor > max(ranks)
+                and size.node.expr.is_Symbol
+                and size % divisor == 0
+            ):
                 symbols.multiples[size.node.expr] = divisor * FloorDiv(size.node.expr, divisor)
     return symbols
 
 
 def _expose_attention_dropout(node: fx.Node) -> None:
     """A fused kernel's own dropout would depend on the layout."""
-    if node.target is torch.nn.functional.scaled_dot_product_attention:
-        if node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"):
-            node.target = _unfused_attention
-            node.graph.owning_module.recompile()
+    is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
+    if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
+        node.target = _unfused_attention
+        node.graph.owning_module.recompile()
 
 
 def _unfused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

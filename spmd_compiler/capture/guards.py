@@ -14,10 +14,6 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.capture import origins
 
 
-def outer_sizes_only(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-    return stock(x, *args, **(kwargs | {"outer_only": True} if isinstance(x, DTensor) else kwargs))
-
-
 def wrap_tensor(stock: Callable[..., Any], self: Any, x: Any) -> Any:
     if not isinstance(x, DTensor):
         return stock(self, x)
@@ -51,4 +47,6 @@ def PLACEMENTS_MATCH(guards: GuardBuilder, guard: Guard) -> None:
     def matches(other: Any) -> bool:
         return other is spec or (other.placements == placements and other.mesh == mesh and other.shard_order == order)
 
-    guards.get_guard_manager(guard).add_lambda_guard(matches, [f"{guard.name}.placements == {placements}"], guard.user_stack)
+    guards.get_guard_manager(guard).add_lambda_guard(
+        matches, [f"{guard.name}.placements == {placements}"], guard.user_stack
+    )

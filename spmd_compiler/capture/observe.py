@@ -31,7 +31,9 @@ def plans_of(function: Callable[..., Any], args: tuple, kwargs: dict, options: M
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         with contextlib.suppress(torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError), watching() as compiled:
             with contextlib.suppress(_Planned):
-                torch.compile(fresh_caller(), backend=plan_only, fullgraph=True, dynamic=False)(function, *args, **kwargs)
+                torch.compile(fresh_caller(), backend=plan_only, fullgraph=True, dynamic=False)(
+                    function, *args, **kwargs
+                )
             return compiled
         with watching() as compiled:
             # A backend that Dynamo has not seen before, or it would find the graphs in its cache.

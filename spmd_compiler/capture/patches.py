@@ -11,7 +11,6 @@ from torch._dynamo import convert_frame, variables
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import builder, builtin
-from torch._functorch._aot_autograd import frontend_utils
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
 
@@ -33,14 +32,8 @@ PATCHES = {
     "plain fakes": Patch(
         meta_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "Fake a DTensor as its global tensor."
     ),
-    "plain inputs": Patch(
-        frontend_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "The same for AOTAutograd's inputs."
-    ),
     "views": Patch(
         meta_utils.MetaTensorDescriber, "describe_tensor", origins.describe_globally, "Inputs alias as on one device."
-    ),
-    "no local symbols": Patch(
-        builder, "_automatic_dynamic", guards.outer_sizes_only, "Local sizes get no symbols, and so no guards."
     ),
     "no local guards": Patch(
         builder.VariableBuilder, "wrap_tensor", guards.wrap_tensor, "Stock guards differ by rank and miss the shape."

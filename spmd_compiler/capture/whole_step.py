@@ -28,7 +28,9 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
         optimizer = inspect.getclosurevars(raw).nonlocals["opt_ref"]()
         optimizer._opt_called = True  # all that a scheduler's wrapper does
         source = function.source.base
-        owner = VariableTracker.build(tx, optimizer, source.base if getattr(source, "member", "") == "__dict__" else source)
+        owner = VariableTracker.build(
+            tx, optimizer, source.base if getattr(source, "member", "") == "__dict__" else source
+        )
         step = VariableTracker.build(tx, type(optimizer).step, AttrSource(TypeSource(owner.source), "step"))
         return stock(tx, step, [owner, *args], kwargs)
     owner = vars(function).get("obj") or vars(function).get("im_self")
@@ -79,4 +81,6 @@ def break_for_hooks(tx: Any) -> None:
     for variable in (*tx.output.leaf_var_creation_order, *tx.output.input_source_to_var.values()):
         if getattr(example(variable.as_proxy().node), _HAS_HOOKS, False):
             explanation = "An input has a gradient hook, which only eager or compiled autograd runs."
-            unimplemented(gb_type="backward() with hooks", context=str(variable.source), explanation=explanation, hints=[])
+            unimplemented(
+                gb_type="backward() with hooks", context=str(variable.source), explanation=explanation, hints=[]
+            )

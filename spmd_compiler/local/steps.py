@@ -12,7 +12,7 @@ from spmd_compiler.local.strides import Order, inverse, permuted
 from spmd_compiler.local.tile import Tile, leading, neutral, pad_dim
 from spmd_compiler.routes import Move, Step
 from spmd_compiler.runs import runs_of
-from spmd_compiler.sizes import chunk
+from spmd_compiler.sizes import Size, chunk
 
 
 class LocalStep:
@@ -67,11 +67,12 @@ class LocalStep:
         return x, split, join
 
     @functools.cached_property
-    def _exposed(self) -> tuple[list, int | None, int | None]:
+    def _exposed(self) -> tuple[list[Size], int | None, int | None]:
         """The source shard's shape with a dim for each factor, and the dims to split and to join."""
         incoming = len(self.mesh.ranks)  # the wanted cut poses as one more axis, of a single rank
         both = (*self.source.layout, self.wanted)
-        shape, dims = [], {}
+        shape: list[Size] = []
+        dims = {}
         for dim, extent in enumerate(self.source.tensor.shape):
             for factor in factors(extent, dim, both):
                 dims[factor.axis] = len(shape)

@@ -32,7 +32,9 @@ class _Convolution:
         for i, (extent, size) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
             if not transposed and is_static(extent, size, stride[i], padding[i], dilation[i]):
                 reach = (size - 1) * dilation[i] + 1
-                window = Window(extent, (extent + 2 * padding[i] - reach) // stride[i] + 1, -padding[i], stride[i], reach)
+                window = Window(
+                    extent, (extent + 2 * padding[i] - reach) // stride[i] + 1, -padding[i], stride[i], reach
+                )
                 if min(window.source, window.target) > 1:
                     self.windows[i + 2] = window
         space = [f"s{dim}" if dim in self.windows else None for dim in range(2, x.ndim)]
@@ -95,6 +97,7 @@ def _convolution_gradient(grad: TensorType, x: TensorType, weight: TensorType, _
             readers, me = _readers(window, site.mesh.ranks[axis]), site.mesh.coordinate[axis]
             (grad,) = site.fetch([Request(0, grad, dim, readers)], axis)
             first, length = readers(me)[0]
+            assert first is not None
             shape[dim] = (length - 1) * window.stride + window.reach
             margins[dim] = first * window.stride + window.offset - me * x.shape[dim]
         result = site.op(grad, x.new_zeros(shape), weight, None, *settings, [True, False, False])[0]

@@ -29,7 +29,9 @@ def _whole(x: TensorType) -> list[Dim]:
 
 def _shifted(site: Site, function: Callable[..., Any], at: int, q: Tensor) -> Callable[..., Any]:
     """`function`, whose arguments `at` and `at + 1` are a batch and a head index, for indices within the shard."""
-    offsets = [sum(site.mesh.coordinate[axis] * int(q.shape[d]) for axis in site.axes(label)) for d, label in enumerate("bg")]
+    offsets = [
+        sum(site.mesh.coordinate[axis] * int(q.shape[d]) for axis in site.axes(label)) for d, label in enumerate("bg")
+    ]
     return lambda *args: function(*args[:at], args[at] + offsets[0], args[at + 1] + offsets[1], *args[at + 2 :])
 
 

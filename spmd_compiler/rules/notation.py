@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -56,6 +56,8 @@ class Rule:
 # Takes the op's arguments, with a TensorType for each tensor and plain sizes. None: the op needs whole operands.
 RuleFunction = Callable[..., Rule | None]
 
+_Function = TypeVar("_Function", bound=RuleFunction)
+
 RULES: dict[Any, RuleFunction] = {}
 
 
@@ -66,8 +68,8 @@ def overloads(op: Any) -> list[Any]:
     return [overload for name in op.overloads() if not (overload := getattr(op, name))._schema.is_mutable]
 
 
-def rule_for(*ops: Any) -> Callable[[RuleFunction], RuleFunction]:
-    def register(function: RuleFunction) -> RuleFunction:
+def rule_for(*ops: Any) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
         RULES.update({overload: function for op in ops for overload in overloads(op)})
         return function
 

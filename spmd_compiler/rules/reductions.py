@@ -95,7 +95,9 @@ def _topk(x: TensorType, k: Any, dim: int = -1, largest: bool = True, sorted: bo
 
     dims = replaced(labels(x.ndim), {dim: "n" if is_static(k, x.shape[dim]) else None})
     exchanged = {"n": lambda ranks: 4 * k * (ranks - 1)}
-    return Rule([dims], [without(dims, [dim], True)] * 2, local=local, exchanged=exchanged, combined={"n"}, chunked={"n"})
+    return Rule(
+        [dims], [without(dims, [dim], True)] * 2, local=local, exchanged=exchanged, combined={"n"}, chunked={"n"}
+    )
 
 
 def _scan(total: Any, combine: Any, x: TensorType, dim: int, **_: Any) -> Rule | None:

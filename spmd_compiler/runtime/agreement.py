@@ -66,5 +66,7 @@ def _describe(x: torch.Tensor) -> str:
     kind = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
     if isinstance(x, DTensor):
         return f"a DTensor {kind} placed as {x.placements}"
-    values = x.detach().to_dense().resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    values = (
+        x.detach().to_dense().resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    )
     return f"a plain tensor {kind} with checksum {digest(values.view(torch.uint8).numpy())}"

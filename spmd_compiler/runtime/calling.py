@@ -38,7 +38,9 @@ def on_dtensors(compiled: Boxed, signature: Signature, where: str, check: Callab
         except RuntimeError as error:
             if "gloo/transport" not in str(error) and not isinstance(error, DistError):  # gloo's errors have no type
                 raise
-            raise SpmdError(f"A collective in {where} failed: another rank has died, failed or not called it.") from error
+            raise SpmdError(
+                f"A collective in {where} failed: another rank has died, failed or not called it."
+            ) from error
 
     def call(args: list[Any]) -> list[Any]:
         if check:

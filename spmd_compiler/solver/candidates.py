@@ -11,7 +11,9 @@ from spmd_compiler.solver.vertices import Value, Vertex
 MOST_OPTIONS = 8
 
 
-def find_options(vertices: list[Vertex], mesh: Mesh, axis: int, pins: dict[Vertex, Option]) -> dict[Vertex, list[Option]]:
+def find_options(
+    vertices: list[Vertex], mesh: Mesh, axis: int, pins: dict[Vertex, Option]
+) -> dict[Vertex, list[Option]]:
     """`pins` has the only option of each vertex that has no choice."""
     ranks = mesh.ranks[axis]
     options: dict[Vertex, dict[Option, None]] = collections.defaultdict(dict)
@@ -92,5 +94,7 @@ def _exit_states(vertex: Vertex, mesh: Mesh, axis: int, reached: set[tuple[Value
             cut = chunk_cut(shape, dim, (*layout[:axis], *whole(mesh.ranks[axis:])), ranks)
             if cut and (cut.size == ranks or (value, cut) in reached):
                 states.append(cut)
-    possible = [state for state in states if mesh.placed_as(with_state(layout, axis, state), shape, vertex.freedom.mesh)]
+    possible = [
+        state for state in states if mesh.placed_as(with_state(layout, axis, state), shape, vertex.freedom.mesh)
+    ]
     return list(dict.fromkeys([*possible, layout[axis]]))

@@ -6,7 +6,7 @@ would be too large is split into mini-buckets that agree on their marginals (Ihl
 
 import heapq
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,7 +106,7 @@ def _eliminate(variable: int, bucket: list[Table], sizes: list[int], largest_tab
     for scope, tables in groups:
         rest = tuple(sorted(scope - {variable}))
         order = sorted(scope)
-        total = sum(t.costs.reshape([sizes[v] if v in t.variables else 1 for v in order]) for t in tables)
+        total: Any = sum(t.costs.reshape([sizes[v] if v in t.variables else 1 for v in order]) for t in tables)
         joined.append((rest, np.moveaxis(total, order.index(variable), 0)))
     if len(joined) > 1:
         marginals = [costs.reshape(len(costs), -1).min(1) for _, costs in joined]

@@ -18,6 +18,7 @@ from spmd_compiler.solver.vertices import Value, Vertex
 
 IMPOSSIBLE = 1e6  # seconds
 FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
+MOVED_RESULT = 1.05  # rather move the gradient of a result, which may never come, than the result
 CUT_RESULT = 0.01  # latencies; of two equally cheap layouts, a user would rather get the whole tensor
 
 
@@ -47,7 +48,9 @@ class Pricing:
                     costs = IMPOSSIBLE * np.array([[have != want for want in wanted] for have, _ in held])
                 else:
                     costs = self._edge(value.tensor, held, wanted, self.bucketed[value])
-                problem.add_edge(variables[value.producer], variables[vertex], costs)
+                problem.add_edge(
+                    variables[value.producer], variables[vertex], costs * MOVED_RESULT if vertex.freedom else costs
+                )
             if vertex.follows:
                 results = [[isinstance(s, Cut) and s for s in c.strategy.operands[0]] for c in choices[vertex.follows]]
                 own = [[isinstance(s, Cut) and s for s in c.strategy.results[0]] for c in choices[vertex]]
@@ -69,7 +72,9 @@ class Pricing:
                     choices += [
                         Choice(strategy, layout)
                         for strategy in strategies[vertex]
-                        if any(step.move.communicates for step in route(value.tensor.shape, strategy.results[0], layout))
+                        if any(
+                            step.move.communicates for step in route(value.tensor.shape, strategy.results[0], layout)
+                        )
                     ]
         return choices
 

@@ -116,7 +116,8 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
     if node.target is ops.to_local:
         return Strategy.fixed([layout(ops.placed_at(node.args[1]), node.args[0])], [everywhere], axes)
     if node.target is ops.from_local:
-        return Strategy.fixed([everywhere], [mesh.layout_of_shards(ops.placed_at(node.args[2]), made[0].shape)], axes)
+        shards = mesh.layout_of_shards(ops.placed_at(node.args[2]), program.type_of(node).shape)
+        return Strategy.fixed([everywhere], [shards], axes)
     if node.meta.get(DISTRIBUTED) and is_random(node):  # ranks may be seeded differently
         first = tuple(FIRST if ranks > 1 else None for ranks in mesh.ranks)
         return Strategy.fixed([everywhere] * count, [first] * len(made), axes)
@@ -145,7 +146,7 @@ class _Factorings:
         if key not in self.known:
             try:
                 rule = _IDENTITY if is_getitem(node) else rule_of(key[0], key[1], dict(key[2]))
-                self.known[key] = rule and Factoring(rule, inputs, made)
+                self.known[key] = Factoring(rule, inputs, made) if rule else None
             except SpmdError as error:
                 raise SpmdError(f"{node.target} at {source_line(node)}: {error}") from None
         return self.known[key]
