@@ -13,7 +13,7 @@ from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.printing import format_program
 from spmd_compiler.program import Pass, Program
 
-PLANNING: list[Pass] = [simplify, find_regions, randomize, rematerialize, propagate, reshard, regather]
+PLANNING: list[Pass] = [find_regions, simplify, randomize, rematerialize, propagate, reshard, regather]
 ORDERING: list[Pass] = [schedule]
 
 

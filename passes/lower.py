@@ -143,7 +143,7 @@ class Lowering(fx.Interpreter):
         if is_getitem(node) or not node.meta.get(DISTRIBUTED):
             return _call(target, args, kwargs)
         strategy = node.meta[STRATEGY]
-        if target is ops.random or any(option.cut for option in strategy.options):
+        if target in (ops.random, ops.suffix_sum) or any(option.cut for option in strategy.options):
             return self._call_on_shards(node, strategy, args, kwargs)
         if strategy.factoring is None or strategy.factoring.rule.exact_strides:
             args, kwargs = _map_tensors(lambda x, i: self._as_traced(x, operands(node)[i], target), args, kwargs)

@@ -1,11 +1,12 @@
-"""Removes what would only enlarge the solver's problem."""
+"""Removes what would only enlarge the solver's problem, or make it move data for nothing."""
 
 import torch
+from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.program import Program
+from spmd_compiler.program import DISTRIBUTED, Program
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 # Compiled autograd hands us backward graphs that carry the reshards of an earlier plan.
 _IDENTITIES = {ops.reshard, aten.alias.default, aten.detach.default}
@@ -17,4 +18,18 @@ def simplify(program: Program) -> None:
         if node.target in _IDENTITIES and (node.target is ops.reshard or output not in node.users):
             node.replace_all_uses_with(node.args[0])
             program.graph.erase_node(node)
+    for node in program.graph.find_nodes(op="call_function", target=prims.rev.default):
+        if node.meta[DISTRIBUTED]:
+            _fuse_suffix_sum(node)
     program.graph.eliminate_dead_code()
+
+
+def _fuse_suffix_sum(flip: fx.Node) -> None:
+    """The gradient of cumsum is flip, cumsum, flip. Along a cut dim, each flip would send every shard."""
+    scan, dims = flip.args
+    if scan.target is aten.cumsum.default and not scan.kwargs and flip.meta["val"].is_floating_point():
+        inner, dim = scan.args
+        if inner.target is prims.rev.default and list(inner.args[1]) == list(dims) == [
+            dim % max(flip.meta["val"].ndim, 1)
+        ]:
+            flip.target, flip.args = ops.suffix_sum, (inner.args[0], dims[0])

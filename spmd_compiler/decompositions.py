@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.lowering  # its decompositions use it without importing it
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._inductor.decomposition import select_decomp_table
@@ -21,7 +22,9 @@ _OPENED: dict[Any, Callable[..., Any]] = {}
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     masked = get_decompositions([aten._unsafe_masked_index, aten._unsafe_masked_index_put_accumulate])
-    return {**select_decomp_table(), **masked, **_OPENED}
+    table = {**select_decomp_table(), **masked, **_OPENED}
+    table.pop(aten.max_pool2d_with_indices_backward.default, None)  # whole, it needs only a halo
+    return table
 
 
 def _opens(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -21,6 +21,7 @@ _library.define("to_local(Tensor x, int placed, int grad_placed) -> Tensor")
 _library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_placed) -> Tensor")
 _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
 _library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
+_library.define("suffix_sum(Tensor x, int dim) -> Tensor")
 _library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
 
 constrain = torch.ops.spmd.constrain.default
@@ -28,6 +29,7 @@ to_local = torch.ops.spmd.to_local.default
 from_local = torch.ops.spmd.from_local.default
 reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
+suffix_sum = torch.ops.spmd.suffix_sum.default
 # A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
 # model share their kernels, and the fusion search does not pair up all the readers of a bucket.
 pieces = torch.ops.spmd.pieces.default
@@ -70,6 +72,7 @@ def _refuse_inside_control_flow(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 torch.library.register_fake(constrain, lambda x, *_: torch.empty_like(x))
 torch.library.register_fake(reshard, lambda x, _: torch.empty_like(x))
+torch.library.register_fake(suffix_sum, lambda x, _: x.new_empty(x.shape))
 torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_shape(x.shape, placed_at(placed))))
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
 torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))

@@ -70,6 +70,11 @@ def test_a_returned_view_of_an_input_shares_its_storage(mesh):
 
 
 @on_ranks(2)
+def test_the_gradient_through_a_returned_view_has_the_inputs_placements(mesh):
+    check(mesh, lambda x: (x.t(), x.expand(3, 5, 4)), (trainable(5, 4), Shard(0)))
+
+
+@on_ranks(2)
 def test_a_view_across_shards_refuses_writes(mesh):
     value = torch.randn(5, 4)
     x = spread(value, mesh, Shard(0))

@@ -133,3 +133,13 @@ def test_a_lost_rank(how):
         pool.call((2,), lose_a_rank, {"how": how})
     finally:
         pool.close()
+
+
+@on_ranks(2)
+def test_shard_batch_joins_equal_batches_and_refuses_others(mesh):
+    batch = spmd.shard_batch({"ids": torch.full((2, 3), dist.get_rank()), "name": "text"}, mesh)
+    assert batch["name"] == "text" and batch["ids"].full_tensor()[:, 0].tolist() == [0, 0, 1, 1]
+    with pytest.raises(
+        spmd.SpmdError, match=r"shapes of the batch .* rank 0 has \[\[2, 3\]\], and rank 1 has \[\[2, 4"
+    ):
+        spmd.shard_batch(torch.ones(2, 3 + dist.get_rank()), mesh)

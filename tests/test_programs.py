@@ -162,3 +162,13 @@ def test_foreach_ops_over_mixed_layouts(mesh):
 
     arguments = (torch.randn(5, 3), Shard(0)), (torch.randn(4), Replicate()), (torch.randn(3), Partial())
     check(mesh, program, *arguments, torch.tensor(0.5))
+
+
+@on_ranks(2)
+def test_an_op_with_a_side_effect(mesh):
+    check(mesh, lambda x: torch.linalg.cholesky(x @ x.mT + torch.eye(3)), (trainable(5, 3, 3), Shard(0)))
+
+
+@on_ranks(2)
+def test_function_transforms(mesh):
+    check(mesh, torch.vmap(torch.func.grad(lambda row: row.softmax(0) @ row)), (torch.randn(5, 4), Shard(0)))

@@ -68,6 +68,10 @@ def image_calls():
             results += [F.pad(x, [1, 2] * dims, mode) for mode in ("reflect", "replicate")]
             for name in ("avg", "max", "adaptive_avg", "adaptive_max") if dims > 1 else ():
                 results.append(getattr(F, f"{name}_pool{dims}d")(x, 2))
+            if dims == 2:
+                results += [F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, 2, 0, 2, True)]
+                results += [F.avg_pool2d(x, 3, 2, 1, ceil, pad) for ceil in (False, True) for pad in (False, True)]
+                results += [F.avg_pool2d(x, 2, None, 0, True), F.avg_pool2d(x, 2, 1, divisor_override=3)]
             torch.autograd.grad(results, x, [r(y.shape) for y in results])
     return calls
 
@@ -78,6 +82,7 @@ def calls():
     ties[2, 3], ties[:, 0] = torch.nan, -torch.inf
     rows, square, whole, pool = ints(6, 7), r(3, 5, 5), ints(9, 6, 5) + 1, ([2, 2], [2, 2], [0, 0], [1, 1])
     offsets, complex_x = torch.tensor([4, 4, 8], dtype=torch.int32), torch.complex(x, y)
+    definite = (r(4, 3, 1) * r(4, 1, 3)).mT.square().sum(1).diag_embed() + torch.eye(3) + 0.1
     cpu = {"device": torch.device("cpu")}
     table = {
         "add.Tensor sub.Tensor mul.Tensor div.Tensor": [(x, y), (x, r(5)), (x, r(6, 1)), (x, 2.0), (x, 0)],
@@ -131,6 +136,11 @@ def calls():
         "cumsum cumprod logcumsumexp cummax cummin sort.default median.dim nanmedian.dim": [(x, 0), (x, -1)],
         "mode": [(x, 1)],
         "sort.stable": [(ties, {"stable": True, "dim": 0})],
+        "cholesky cholesky_inverse linalg_matrix_exp linalg_cholesky_ex linalg_inv_ex linalg_qr geqrf": [(definite,)],
+        "_linalg_eigh _linalg_svd linalg_lu_factor_ex _linalg_det _linalg_slogdet": [(definite,)],
+        "cholesky_solve _linalg_solve_ex": [(definite, definite.flip(0))],
+        "linalg_solve_triangular": [(definite, r(4, 3, 2), {"upper": True})],
+        "grid_sampler_2d_backward": [(r(3, 2, 4, 4), r(3, 2, 5, 5), r(3, 4, 4, 2), 0, 0, False, [True, True])],
         "kthvalue": [(z, 2, 1)],
         "_fft_r2c": [(z, [1], 0, True)],
         "_fft_c2c": [(complex_x, [0], 0, True)],
@@ -167,7 +177,7 @@ def calls():
         "scatter_reduce.two": [(x, 0, ints(6, 7, 5), r(7, 5), "mean", {"include_self": False})],
         "select.int": [(z, 1, -2), (z, 0, 1)],
         "select_scatter": [(z, r(4, 5), 1, -2)],
-        "prims._low_memory_max_pool_with_offsets": [(r(3, 5, 4, 4), *pool, False)],
+        "prims._low_memory_max_pool_with_offsets": [(r(3, 5, 4, 7), *pool, ceil) for ceil in (False, True)],
         "prims._low_memory_max_pool_offsets_to_indices": [
             (ints(4, 3, 5, 2, 2).to(torch.int8), pool[0], [4, 4], *pool[1:])
         ],
@@ -193,11 +203,11 @@ def test_every_candidate(op, args, kwargs):
 
 
 def test_every_rule_is_covered():
-    values_are_arbitrary = {aten.empty.memory_format, aten.empty_strided.default, ops.random}
+    tested_in_programs = {aten.empty.memory_format, aten.empty_strided.default, ops.random, ops.suffix_sum}
     built_in = {
         op for op in RULES if op.namespace in ("aten", "prims", "spmd") and torch._C._dispatch_has_kernel(op.name())
     }
-    untested = built_in - {op for op, _, _ in CALLS} - values_are_arbitrary - set(CUDA_ATTENTION)
+    untested = built_in - {op for op, _, _ in CALLS} - tested_in_programs - set(CUDA_ATTENTION)
     assert not untested
 
 

@@ -18,7 +18,7 @@ from spmd_compiler.capture.origins import example, origin_of
 from spmd_compiler.errors import source_line
 from spmd_compiler.mesh import Placed
 from spmd_compiler.program import Demand, Unpinned
-from spmd_compiler.runtime.views import read_only
+from spmd_compiler.runtime.views import read_only, with_placed_gradient
 
 _DISJOINT = {"split", "chunk", "unbind", "split_with_sizes", "tensor_split"}
 
@@ -56,7 +56,7 @@ def separate_views(module: fx.GraphModule, demands: list[Demand]) -> Callable[..
 
 
 def _has_storage(x: Any) -> bool:
-    return isinstance(x, torch.Tensor) and x.layout is torch.strided
+    return isinstance(x, torch.Tensor) and torch._C._has_storage(x)
 
 
 def _storage(x: torch.Tensor) -> int:
@@ -131,7 +131,7 @@ class _Epilogue:
         for node in chain:
             args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda n: self._fetch(self._position(n)))
             view = self.graph.create_node(node.op, node.target, (view, *args), kwargs)
-        self.changed[index] = view
+        self.changed[index] = self.graph.call_function(with_placed_gradient, (view,))
         self.results[index] = self.demands[index] = None
 
     def protect(self, index: int, made_at: str) -> None:

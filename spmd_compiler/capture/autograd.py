@@ -61,6 +61,14 @@ _AOT_CONFIG = {
     "unlift_effect_tokens": True,  # as Inductor needs
 }
 
+# They order ops with side effects while a graph is partitioned, and are gone before it is compiled.
+_TOKENS = (
+    descriptors.ForwardTokenAOTInput,
+    descriptors.BackwardTokenAOTInput,
+    descriptors.ForwardTokenAOTOutput,
+    descriptors.BackwardTokenAOTOutput,
+)
+
 # The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
 _first_hints: dict[str, dict] = {}
 
@@ -138,16 +146,19 @@ class Compilation:
     def _plan(self, module: fx.GraphModule) -> Program:
         program, output = self._program(module), module.graph.output_node()
         self.placeholders = self.module.graph.find_nodes(op="placeholder")
-        demands = output.meta[DEMANDS] = [self._demand(each) for each in output.meta["desc"]]
+        described = output.meta["desc"]
+        if len(described) != len(output.args[0]):
+            described = [each for each in described if not isinstance(each, _TOKENS)]
+        demands = output.meta[DEMANDS] = [self._demand(each) for each in described]
         arguments = {}
         for node in module.graph.find_nodes(op="placeholder"):
             description = node.meta.get("desc")
             if isinstance(description, descriptors.TangentAOTInput):
-                index = output.meta["desc"].index(description.output)
+                index = described.index(description.output)
                 demand = demands[index]
                 node.meta[PLACED] = Follows(index) if isinstance(demand, Unpinned) else demand and demand.settled()
                 node.meta[INCOMING_GRADIENT] = True
-            elif is_tensor(node):
+            elif is_tensor(node) and not isinstance(description, _TOKENS):
                 node.meta[NAME], x = arguments[node] = self._argument(description)
                 node.meta[PLACED] = Placed.of(x) if isinstance(x, DTensor) else None
                 node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (
@@ -156,7 +167,10 @@ class Compilation:
         self._check_writes(module.graph, arguments)
         self._fix_hints(program)
         passes.run(passes.PLANNING, program)
-        self.placed = [demand if isinstance(demand, Placed) else None for demand in demands]
+        kept = [
+            (each, demand) for each, demand in zip(described, demands, strict=True) if not isinstance(each, _TOKENS)
+        ]
+        self.placed = [demand if isinstance(demand, Placed) else None for _, demand in kept]
         self.check = self._agreement(program, arguments)
         return program
 
@@ -198,7 +212,8 @@ class Compilation:
             "the options": str(self.options.profile),
             "the program": f"{len(text)} ops with checksum {digest(str(text).encode())}",
         }
-        positions = {node: i for i, node in enumerate(program.graph.find_nodes(op="placeholder"))}
+        inputs = [n for n in program.graph.find_nodes(op="placeholder") if not isinstance(n.meta.get("desc"), _TOKENS)]
+        positions = {node: i for i, node in enumerate(inputs)}
         names = {
             positions[n]: name for n, (name, _) in arguments.items() if n.meta[PLACED] or n.meta[MEETS_DISTRIBUTED]
         }
@@ -212,9 +227,10 @@ class Compilation:
         for node in joint.graph.nodes:
             if is_random(node) or ((communicates(node) or exchanges(node)) and "recompute" not in node.meta):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        self.forward_count = kwargs["num_fwd_outputs"]
+        count = kwargs["num_fwd_outputs"]
+        self.forward_count = sum(not isinstance(each, _TOKENS) for each in output["desc"][:count])
         forward, backward = min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **kwargs)
-        spill(self._program(forward), self._program(backward), self.forward_count)
+        spill(self._program(forward), self._program(backward), count)
         return forward, backward
 
     def _compile_inference(self, module: fx.GraphModule, _: Any) -> Boxed:

@@ -11,6 +11,7 @@ from spmd_compiler.rules import (  # noqa: F401
     indexing,
     matmul,
     pointwise,
+    pooling,
     reductions,
     views,
     windows,

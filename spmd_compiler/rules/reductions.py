@@ -1,11 +1,13 @@
 """Reductions, and the selections and scans that exchange a few values per rank."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spmd_compiler import ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import neutral
 from spmd_compiler.rules.notation import Rule, labels, replaced, rule_for, without
@@ -116,6 +118,19 @@ def _scan(total: Any, combine: Any, x: TensorType, dim: int, **_: Any) -> Rule |
     dims = replaced(labels(x.ndim), {dim: "n"})
     linear = (0,) if total is torch.sum else ()
     return Rule([dims], [dims], linear=linear, local=local, exchanged={"n": lambda ranks: ranks - 1}, chunked={"n"})
+
+
+@rule_for(ops.suffix_sum)
+def _suffix_sum(x: TensorType, dim: int) -> Rule | None:
+    def local(site: Site, x: Tensor, dim: int) -> Tensor:
+        scanned = site.operands[0].mask(x, 0, [dim]).flip(dim).cumsum(dim).flip(dim)
+        for axis in site.axes("n"):
+            totals, later = site.gather(scanned.narrow(dim, 0, 1), dim, axis), site.mesh.coordinate[axis] + 1
+            scanned = scanned + totals.narrow(dim, later, site.mesh.ranks[axis] - later).sum(dim, keepdim=True)
+        return scanned
+
+    forward = _scan(torch.sum, torch.add, x, dim)
+    return forward and dataclasses.replace(forward, local=local)
 
 
 rule_for(aten.cumsum.default)(functools.partial(_scan, torch.sum, torch.add))

@@ -32,30 +32,33 @@ class Agreement:
         count = _calls[self.key] = _calls[self.key] + 1
         if count & (count - 1) == 0:
             facts = {f"the argument {name}": _describe(args[index]) for index, name in self.arguments.items()}
-            self._compare(facts | self.program)
+            require_agreement(self.mesh, facts | self.program, self.where)
 
-    def _compare(self, facts: Facts) -> None:
-        own = int(digest(repr(list(facts.values())).encode()), 16)
-        extremes = torch.tensor([own, -own], device=self.mesh.device_mesh.device_type)
-        for group in self.mesh.groups:
-            dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        if extremes.sum().item() != 0:
-            raise SpmdError(self._first_difference(facts))
 
-    def _first_difference(self, facts: Facts) -> str:
-        by_rank = {dist.get_rank(): facts}
-        for group in self.mesh.groups:
-            gathered: list[Any] = [None] * group.size()
-            dist.all_gather_object(gathered, by_rank, group)
-            by_rank = {rank: each for part in gathered for rank, each in part.items()}
-        (first, expected), *others = sorted(by_rank.items())
-        for rank, found in others:
-            for name in [*(name for name in expected if name in found), *expected, *found]:
-                if (one := expected.get(name, "nothing")) != (other := found.get(name, "nothing")):
-                    advice = f" {_PLAIN_ADVICE}" if one.startswith("a plain") else ""
-                    difference = f"rank {first} has {one}, and rank {rank} has {other}"
-                    return f"The ranks disagree on {name} in {self.where}: {difference}.{advice}"
-        return f"The ranks disagree on the order of the arguments in {self.where}."
+def require_agreement(mesh: Mesh, facts: Facts, where: str) -> None:
+    """Raises on every rank if any two differ in a fact."""
+    own = int(digest(repr(list(facts.values())).encode()), 16)
+    extremes = torch.tensor([own, -own], device=mesh.device_mesh.device_type)
+    for group in mesh.groups:
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.sum().item() != 0:
+        raise SpmdError(_first_difference(mesh, facts, where))
+
+
+def _first_difference(mesh: Mesh, facts: Facts, where: str) -> str:
+    by_rank = {dist.get_rank(): facts}
+    for group in mesh.groups:
+        gathered: list[Any] = [None] * group.size()
+        dist.all_gather_object(gathered, by_rank, group)
+        by_rank = {rank: each for part in gathered for rank, each in part.items()}
+    (first, expected), *others = sorted(by_rank.items())
+    for rank, found in others:
+        for name in [*(name for name in expected if name in found), *expected, *found]:
+            if (one := expected.get(name, "nothing")) != (other := found.get(name, "nothing")):
+                advice = f" {_PLAIN_ADVICE}" if one.startswith("a plain") else ""
+                difference = f"rank {first} has {one}, and rank {rank} has {other}"
+                return f"The ranks disagree on {name} in {where}: {difference}.{advice}"
+    return f"The ranks disagree on the order of the arguments in {where}."
 
 
 def digest(data: Any) -> str:

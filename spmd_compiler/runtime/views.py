@@ -1,4 +1,4 @@
-"""A view that left a graph as a copy, because no DTensor could share its base's storage."""
+"""Views that have left a graph."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.errors import SpmdError
+from spmd_compiler.mesh import Placed
 
 
 class ReadOnlyView(DTensor):
-    """Refuses writes, which would not reach the base. Its own views refuse them too."""
+    """A copy, because no DTensor could share the base's storage. It refuses writes, and so do its own views."""
 
     __slots__ = ()
     made_at: str
@@ -32,6 +33,16 @@ class ReadOnlyView(DTensor):
 def read_only(x: Any, made_at: str) -> torch.Tensor:
     x.__class__, x.made_at = ReadOnlyView, made_at
     return x
+
+
+def with_placed_gradient(view: DTensor) -> DTensor:
+    """Eager autograd takes the gradient back through a true view, and must bring it in the base's placements."""
+    if view.requires_grad:
+        placed = Placed.of(view).settled()
+        view.register_hook(
+            lambda grad: grad.redistribute(placements=placed.placements) if isinstance(grad, DTensor) else grad
+        )
+    return view
 
 
 def lost_write(made_at: str) -> SpmdError:

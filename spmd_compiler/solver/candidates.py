@@ -63,9 +63,10 @@ def find_options(
         elif state:
             spread_pending(value, state)
 
+    cut_dims = {(value, state.dim) for value, state in seen if isinstance(state, Cut)}
     for vertex in vertices:
         if vertex.freedom:
-            options[vertex] = dict.fromkeys(Option(None, (s,), ()) for s in _exit_states(vertex, mesh, axis, seen))
+            options[vertex] = dict.fromkeys(Option(None, (s,), ()) for s in _exit_states(vertex, mesh, axis, cut_dims))
     for vertex in vertices:
         if vertex.follows:
             states = [option.operands[0] for option in options[vertex.follows]]
@@ -82,8 +83,8 @@ def _first_even_cut(tensor: TensorType, held: Layout, axis: int, ranks: int) -> 
     return None
 
 
-def _exit_states(vertex: Vertex, mesh: Mesh, axis: int, reached: set[tuple[Value, State]]) -> list[State]:
-    """The states in which a DTensor can hold a result. It gets an uneven cut only if it may have one already."""
+def _exit_states(vertex: Vertex, mesh: Mesh, axis: int, reached: set[tuple[Value, int]]) -> list[State]:
+    """The states in which a DTensor can hold a result. It gets an uneven cut only on a dim that may be cut anyway."""
     assert vertex.freedom
     value, layout, ranks = vertex.inputs[0], vertex.strategy.operands[0], mesh.ranks[axis]
     shape, states = value.tensor.shape, list[State]([None])
@@ -92,7 +93,7 @@ def _exit_states(vertex: Vertex, mesh: Mesh, axis: int, reached: set[tuple[Value
         allowed = (own_axes.index(axis), dim) not in vertex.freedom.forbidden
         if allowed and extent != 1 and not is_data_dependent(extent):
             cut = chunk_cut(shape, dim, (*layout[:axis], *whole(mesh.ranks[axis:])), ranks)
-            if cut and (cut.size == ranks or (value, cut) in reached):
+            if cut and (cut.size == ranks or (value, dim) in reached):
                 states.append(cut)
     possible = [
         state for state in states if mesh.placed_as(with_state(layout, axis, state), shape, vertex.freedom.mesh)

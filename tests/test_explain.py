@@ -1,0 +1,42 @@
+import re
+
+import torch
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import spmd_compiler as spmd
+from tests.compare import assert_close, spread
+from tests.ranks import on_ranks
+
+
+@on_ranks(2)
+def test_a_step_is_explained_by_source_line_without_being_run(mesh):
+    model = spmd.distribute(nn.Linear(16, 8, bias=False), mesh, {"*": Shard(0)})
+    optimizer, before = torch.optim.SGD(model.parameters(), momentum=0.9), model.weight.full_tensor().detach()
+
+    def step(batch):
+        torch.linalg.qr(model(batch).t().tanh() @ batch).R.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    report = spmd.explain(torch.compile(step, backend="spmd"), spread(torch.randn(4096, 16), mesh, Shard(0)))
+    text = str(report)
+    assert re.search(r"batch +f32\[4096/dp, 16\]", text) and re.search(r"weight +f32\[8/dp, 16\]", text)
+    assert re.search(r"test_explain.py:\d+ +all_gather over dp +f32\[.*8/dp.*\] +mm +1 +256 B", text), text
+    assert 256 < report.sent_bytes < 2048 and report.graphs[0].peak_bytes > report.graphs[0].input_bytes
+    assert_close(model.weight, before)
+    assert not optimizer.state and model.weight.grad is None
+
+
+@on_ranks(2)
+def test_graph_breaks_backward_and_fallbacks_are_reported(mesh):
+    def program(x):
+        y = x.softmax(0)
+        torch._dynamo.graph_break()
+        return torch.linalg.qr(y).Q
+
+    x = spread(torch.randn(64, 4, requires_grad=True), mesh, Shard(0))
+    for _ in range(2):
+        report = spmd.explain(program, x)
+        assert [graph.title.split()[-3] for graph in report.graphs] == ["forward", "backward"] * 2
+    assert re.search(r"no rule, so gathered.*\n +linalg_qr +test_explain.py:\d+", str(report))
