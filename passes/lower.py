@@ -162,7 +162,8 @@ class Lowering(fx.Interpreter):
     def _start(self, node: fx.Node, values: list[Tensor]) -> collectives.Arrival:
         channel, steps = node.meta[BUCKET]
         local = [self._step(source, step) for source, step in zip(node.args[0], steps, strict=True)]
-        transfers = [step.transfer(x) for step, x in zip(local, values, strict=True)]
+        overwrites = {member.args[1]: all(map(is_input_write, member.users)) for member in node.users}
+        transfers = [step.transfer(values[index], overwrites[index]) for index, step in enumerate(local)]
         arrival = collectives.start(transfers, self.mesh, channel.axis, channel.native)
         return lambda index: local[index].finish(arrival(index))
 

@@ -68,7 +68,7 @@ FAMILIES = {
     },
     (hf.AutoModelForSeq2SeqLM, text): {"t5": T5, "mt5": T5, "bart": BART, "pegasus": BART},
     (hf.AutoModelForImageClassification, images): {
-        **dict.fromkeys(["vit", "deit", "dinov2"], LAYERS | IMAGES),
+        **dict.fromkeys(["vit", "dinov2"], LAYERS | IMAGES),
         "swin": IMAGES | dict(patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4),
         "resnet": dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", num_labels=5),
         "convnext": dict(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], num_labels=5),

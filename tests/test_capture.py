@@ -79,6 +79,18 @@ def test_an_empty_tuple_is_false_and_a_full_one_true(mesh):
 
 
 @on_ranks(2)
+def test_a_module_that_another_backend_gave_up_on_is_one_graph(mesh):
+    class Looping(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(3):
+                x = x.cumsum(0) * (2 if not isinstance(x, DTensor) and torch._dynamo.graph_break() else 1)
+            return x
+
+    torch.compile(Looping(), backend="eager")(torch.ones(3))
+    assert len(check(mesh, Looping(), (torch.randn(5), Shard(0)), fullgraph=False).graphs) == 1
+
+
+@on_ranks(2)
 def test_modules_with_plain_buffers(mesh):
     def make():
         torch.manual_seed(0)

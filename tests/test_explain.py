@@ -25,7 +25,7 @@ def test_a_step_is_explained_by_source_line_without_being_run(mesh):
     assert re.search(r"test_explain.py:\d+ +all_gather over dp +f32\[.*8/dp.*\] +mm +1 +256 B", text), text
     assert 256 < report.sent_bytes < 2048 and report.graphs[0].peak_bytes > report.graphs[0].input_bytes
     assert_close(model.weight, before)
-    assert not optimizer.state and model.weight.grad is None
+    assert not any(optimizer.state.values()) and model.weight.grad is None
 
 
 @on_ranks(2)

@@ -64,12 +64,12 @@ def train_beside_one_device(mesh, placement, optimizer, steps=6, tolerance=1e-4,
 def test_a_stock_optimizer_with_a_schedule(mesh, name):
     tolerance = 2e-3 if name == "muon" else 1e-4  # it works in bfloat16
     graphs = train_beside_one_device(mesh, Shard(0), OPTIMIZERS[name], tolerance=tolerance)
-    assert len(graphs) == 2  # the step that makes the state, and the steady one
+    assert len(graphs) == 1 + (name == "sgd")  # its first step does something else
 
 
 @on_ranks(2)
 def test_the_whole_step_through_inductor(mesh):
-    assert len(train_beside_one_device(mesh, Replicate(), OPTIMIZERS["adamw"], steps=4, backend="spmd")) == 2
+    assert len(train_beside_one_device(mesh, Replicate(), OPTIMIZERS["adamw"], steps=4, backend="spmd")) == 1
 
 
 @on_ranks(2)
@@ -184,3 +184,17 @@ def test_weights_past_the_budget_are_gathered_again(mesh):
         return sum(transfer.kind == "all_gather" for graph in report.graphs for transfer in graph.transfers)
 
     assert gathers(0) > gathers(3 * 4096) >= gathers(1 << 20) == 6
+
+
+@on_ranks(2)
+def test_a_replicated_parameter_gets_sharded_state_where_the_batch_is_cut(mesh):
+    def make():
+        torch.manual_seed(0)
+        return nn.Linear(6, 1024)
+
+    reference, model = make(), spmd.distribute(make(), mesh, {})
+    (expected, _), (step, schedule) = trainer(reference, OPTIMIZERS["adamw"]), trainer(model, OPTIMIZERS["adamw"])
+    for x in torch.randn(3, 4096, 1, 6):
+        assert_close(torch.compile(step, backend="spmd_eager")(spread(x, mesh, Shard(0))), expected(x))
+    assert_close(model.weight, reference.weight)
+    assert [state["exp_avg"].placements for state in schedule.optimizer.state.values()] == [(Shard(0),), (Replicate(),)]

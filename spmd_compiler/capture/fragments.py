@@ -3,6 +3,8 @@
 Stock DTensor could refuse those ops or get them wrong. So for the length of a compiled call, each is compiled alone.
 """
 
+import functools
+import inspect
 import itertools
 import sys
 import threading
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo import trace_rules
 from torch.distributed.tensor import DTensor
 
 _READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__contains__"}
@@ -94,3 +97,23 @@ def fresh_caller() -> Callable[..., Any]:
 
     name = f"call_{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
     return types.FunctionType(call.__code__.replace(co_name=name), call.__globals__)
+
+
+def trace_from_own_frame(compiled: Any) -> None:
+    """Once any backend has had to leave a `forward` to eager, Dynamo does so for all. Inlined, it is traced again."""
+    module, forward = compiled._orig_mod, compiled._orig_mod.forward
+    has_hooks = module._forward_pre_hooks or module._forward_hooks  # FSDP's must run outside the graph
+    if isinstance(forward, types.MethodType) and not has_hooks and not trace_rules.check(forward):
+        caller = compiled.dynamo_ctx(_caller_named_like(inspect.unwrap(forward).__code__))
+        compiled.forward = functools.wraps(compiled.forward)(functools.partial(caller, module))
+
+
+@functools.cache  # so that layers of one class share their graphs
+def _caller_named_like(code: types.CodeType) -> Callable[..., Any]:
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    named = call.__code__.replace(
+        co_name=code.co_name, co_filename=code.co_filename, co_firstlineno=code.co_firstlineno
+    )
+    return types.FunctionType(named, call.__globals__)

@@ -24,6 +24,7 @@ DEFAULTS = {
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
     "reorder_for_compute_comm_overlap": False,
+    "size_asserts": False,  # the boundary has checked the inputs' strides
 }
 
 

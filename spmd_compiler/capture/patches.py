@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from packaging.version import Version
 from torch._dynamo import convert_frame, variables
+from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import builder, builtin
@@ -15,7 +16,7 @@ from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
 
 from spmd_compiler.capture import api, autograd, guards, origins, whole_step
-from spmd_compiler.capture.fragments import Fragments
+from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
 from spmd_compiler.errors import SpmdError
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 13), (2, 16)
@@ -77,7 +78,7 @@ DYNAMO_CONFIG = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outpu
 
 
 def install(spmd: Callable, spmd_eager: Callable) -> None:
-    """The two lasting changes, both inert for other backends. `torch.compile` offers a backend neither hook."""
+    """The lasting changes, all inert for other backends. `torch.compile` offers a backend none of these hooks."""
     check_version(torch.__version__)
 
     def is_ours(compiler: Any) -> bool:
@@ -92,9 +93,15 @@ def install(spmd: Callable, spmd_eager: Callable) -> None:
     def context_of_calls(wrapper: Any) -> Callable[[], Any]:
         return (lambda: fragments) if is_ours(wrapper) else contextlib.nullcontext
 
+    def initialize_module(stock: Callable[[Any], None], module: Any) -> None:
+        stock(module)
+        if is_ours(module.dynamo_ctx.callback):
+            trace_from_own_frame(module)
+
     fragments = Fragments(spmd_eager, is_ours)
     convert_frame._compile = _around(compile_frame, convert_frame._compile)
     WrapBackendDebug.backend_ctx_ctor = property(context_of_calls)
+    OptimizedModule._initialize = _around(initialize_module, OptimizedModule._initialize)
 
 
 def check_version(version: str) -> None:

@@ -14,6 +14,7 @@ from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
+from spmd_compiler.capture.optimizer_state import create_state
 from spmd_compiler.capture.origins import example
 
 _HAS_HOOKS, _WAS_NUMBER = "_spmd_has_hooks", "_spmd_was_number"
@@ -36,6 +37,8 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
     owner = vars(function).get("obj") or vars(function).get("im_self")
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
+        if name == "_init_group" and in_optimizer(tx) and not kwargs:
+            create_state(tx, owner.realize().value, args[0], len(args) - 1)
         if name in ("_init_group", "zero_grad"):
             function = variables.UserFunctionVariable(inspect.unwrap(getattr(type(owner.realize().value), name)))
             args = [owner, *args]

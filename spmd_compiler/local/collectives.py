@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spmd_compiler import ops
+from spmd_compiler.local.tile import along
 from spmd_compiler.mesh import Mesh
 from spmd_compiler.routes import Move
 
@@ -26,6 +27,7 @@ class Transfer:
     split: int | None = None
     join: int | None = None
     reduce: str | None = None
+    overwrites: bool = False  # the result goes straight into an input
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,7 +44,15 @@ class Transfer:
         return self.x.unflatten(self.split, (ranks, self.x.shape[self.split] // ranks)).movedim(self.split, 0)
 
     def assemble(self, pieces: list[Tensor]) -> Tensor:
-        return torch.cat(pieces, self.join) if self.reduce is None else reduce_terms(pieces, self.reduce)
+        if self.reduce:
+            return reduce_terms(pieces, self.reduce)
+        assert self.join is not None
+        if not self.overwrites or len(pieces) > 2:
+            return torch.cat(pieces, self.join)
+        # Inductor would store a cat and then copy it. A selection fuses with the copy.
+        first, second = (piece.unsqueeze(self.join) for piece in pieces)
+        is_first = along(torch.arange(2, device=first.device) == 0, self.join, first.ndim)
+        return torch.where(is_first, first, second).flatten(self.join, self.join + 1)
 
 
 @dataclasses.dataclass

@@ -36,7 +36,7 @@ class LocalStep:
         assert dim is not None
         return self.finish(Transfer(x, split=dim).stacked(self.ranks)[self.me])
 
-    def transfer(self, x: Tensor) -> AnyTransfer:
+    def transfer(self, x: Tensor, overwrites: bool) -> AnyTransfer:
         x = permuted(x, self.order)
         if self.move is Move.RECUT:
             assert isinstance(self.held, Cut) and isinstance(self.wanted, Cut)
@@ -44,7 +44,7 @@ class LocalStep:
             held, wanted = (functools.partial(runs_of, extent, cut, self.ranks) for cut in (self.held, self.wanted))
             return fetch(x, self.held.dim, held, wanted, self.ranks, self.me, 0)
         x, split, join = self._expose(x)
-        return Transfer(x, split, join, self.held.op if isinstance(self.held, Pending) else None)
+        return Transfer(x, split, join, self.held.op if isinstance(self.held, Pending) else None, overwrites)
 
     def finish(self, x: Tensor) -> Tensor:
         """What arrived, as a shard of the target layout."""
