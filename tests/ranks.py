@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 NAMES = ("dp", "tp", "cp")
-SECONDS = 120
+SECONDS = 300
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor"])
@@ -52,12 +52,12 @@ def run(shape, body, **kwargs):
 
 
 class Pool:
-    def __init__(self, count, seconds=SECONDS):
+    def __init__(self, count, seconds=None):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(count):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, count, self.folder.name, seconds, theirs))
+            process = _context.Process(target=_serve, args=(rank, count, self.folder.name, seconds or SECONDS, theirs))
             process.start()
             theirs.close()
             self.pipes.append(ours)

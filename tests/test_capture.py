@@ -1,5 +1,6 @@
 """Dynamo's side: graph breaks, modules, guards, and leaving the rest of torch alone."""
 
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -171,3 +172,17 @@ def test_each_patch_is_needed(fake_mesh):
                 continue
         unneeded.append(name)
     assert not set(unneeded) - ({"not"} if torch.__version__ >= "2.16" else set()), str(unneeded)
+
+
+def test_a_second_process_reuses_the_kernels(tmp_path):
+    script = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.tensor import Shard, init_device_mesh, ones
+from torch.testing._internal.distributed.fake_pg import FakeStore
+dist.init_process_group("fake", store=FakeStore(), rank=int(sys.argv[1]), world_size=2)
+torch.compile(lambda x: x.softmax(0), backend="spmd")(ones(5, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)]))
+print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+"""
+    environment = os.environ | {"TORCH_COMPILE_CACHE_KEY_TAG": str(tmp_path)}
+    hits = [subprocess.check_output([sys.executable, "-c", script, rank], env=environment).strip() for rank in "001"]
+    assert hits == [b"0", b"1", b"0"]

@@ -136,7 +136,7 @@ def calls():
         "cumsum cumprod logcumsumexp cummax cummin sort.default median.dim nanmedian.dim": [(x, 0), (x, -1)],
         "mode": [(x, 1)],
         "sort.stable": [(ties, {"stable": True, "dim": 0})],
-        "cholesky cholesky_inverse linalg_matrix_exp linalg_cholesky_ex linalg_inv_ex linalg_qr geqrf": [(definite,)],
+        "cholesky_inverse linalg_matrix_exp linalg_cholesky_ex linalg_inv_ex linalg_qr geqrf": [(definite,)],
         "_linalg_eigh _linalg_svd linalg_lu_factor_ex _linalg_det _linalg_slogdet": [(definite,)],
         "cholesky_solve _linalg_solve_ex": [(definite, definite.flip(0))],
         "linalg_solve_triangular": [(definite, r(4, 3, 2), {"upper": True})],

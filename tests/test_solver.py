@@ -129,6 +129,12 @@ def test_ops_over_a_cut_dim_send_little(name):
     assert report_on(program, "").sent_bytes < 2000
 
 
+def test_with_fewer_key_heads_than_ranks_the_queries_stay_put():
+    q, k = trainable(1, 16, 256, 32), trainable(1, 2, 4, 32)
+    traced = Traced(lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True), [q, k])
+    assert report_on(traced.check((4,), [(Shard(1),), (R,)], 1e-3), "").sent_bytes < 4000
+
+
 states = st.one_of(
     st.sampled_from([None, SUM, Pending("max")]),
     st.builds(make_cut, st.integers(0, 1), st.sampled_from([1, 2]), st.sampled_from([2, 3]), st.just(2)),

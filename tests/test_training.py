@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import spmd_compiler as spmd
 from spmd_compiler import reporting
 from spmd_compiler.report import report_on
-from tests.compare import assert_close, check, outcome, spread, trainable
+from tests.compare import assert_close, check, full, outcome, spread, trainable
 from tests.ranks import on_ranks
 
 OPTIMIZERS = {
@@ -132,6 +132,27 @@ def test_compiled_autograd_with_hooks_accumulation_and_changing_sizes(mesh, comp
     assert 1 <= sum(graph.phase == "inference" for graph in graphs) <= 3
 
 
+def test_dynamic_compiled_autograd_twice_across_a_reset(fake_mesh):
+    """No size of the first round's ShapeEnv may turn up in the second, where it would equate global and local."""
+
+    def program(x, counter):
+        counter.add_(1)
+        return x.exp()
+
+    mesh = fake_mesh(dp=2)
+    for _ in range(2):
+        torch._dynamo.reset()
+        for forward in (program, torch.compile(program, backend="spmd_eager", dynamic=True)):
+            for size in (12, 6):
+                x, counter = spread(trainable(size), mesh, Shard(0)), spread(torch.zeros(size), mesh, Shard(0))
+                result = forward(x, counter)
+                with compiled_autograd(dynamic=True):
+                    result.backward(torch.ones_like(result))
+                assert (x.grad.shape, x.grad.placements) == ((size,), (Shard(0),))
+                assert_close(x.grad.to_local(), x.to_local().exp().detach())
+                assert_close(counter.to_local(), torch.ones(size // 2))
+
+
 @on_ranks(2)
 def test_the_public_switch_for_compiled_autograd(mesh):
     weight = spread(trainable(4), mesh, Shard(0))
@@ -158,8 +179,6 @@ def test_activation_checkpointing_with_dropout(mesh, whole_step):
     compiled = torch.compile(
         (lambda *a: [x.detach() for x in program(*a)]) if whole_step else program, backend="spmd_eager"
     )
-    from tests.compare import full
-
     assert_close(result(compiled, Shard(0), Shard(1)), full(result(compiled, Replicate(), Replicate())))
 
 

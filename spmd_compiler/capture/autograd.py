@@ -19,6 +19,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler import passes, reporting
@@ -129,7 +130,7 @@ class Compilation:
         if not isinstance(description, descriptors.PlainAOTInput):
             return str(description), None
         if self.in_compiled_autograd:
-            return f"input {description.idx}", [*self.inputs[0], *self.inputs[1:]][description.idx]
+            return f"input {description.idx}", pytree.tree_leaves(self.inputs)[description.idx]
         source = getattr(self.placeholders[description.idx], "_dynamo_source", None)
         return _readable(source.name) if source else str(description.idx), self.inputs[description.idx]
 

@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 from packaging.version import Version
 from torch._dynamo import convert_frame, variables
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import builder, builtin
@@ -120,4 +121,8 @@ def _applied() -> Iterator[None]:
 
 
 def _around(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: replacement(stock, *args, **kwargs)  # a function, so that it binds as a method
+    def patched(*args: Any, **kwargs: Any) -> Any:  # a function, so that it binds as a method
+        return replacement(stock, *args, **kwargs)
+
+    set_code_exec_strategy(patched.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))  # never trace it
+    return patched

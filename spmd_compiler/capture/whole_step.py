@@ -59,6 +59,7 @@ def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
     if type(value) is float and in_optimizer(builder.tx) and re.search(r"param_groups.*\['lr'\]$", builder.source.name):
         with mock.patch.object(builder.tx.output.tracing_context.fake_mode.fake_tensor_converter, "export", True):
             number = builder.wrap_unspecialized_primitive(np.float64(value)).as_proxy()  # `export`: no guard on .item()
+        del builder.tx.output.tracing_context.tensor_to_context[number.node.meta["grapharg"].example]  # nor later
         tensor = wrap_fx_proxy(builder.tx, builder.tx.output.create_proxy("call_method", "clone", (number,), {}))
         setattr(example(tensor.as_proxy().node), _WAS_NUMBER, True)
         return tensor

@@ -1,7 +1,11 @@
-"""The fused attention kernels. Labels: batch, key head `g`, query head in its group `r`, queries `m`, keys `n`."""
+"""The fused attention kernels.
 
-import dataclasses
+Labels: batch `b`, key head `g`, query head within its group `r`, queries `m` and keys `n`. With fewer key heads than
+ranks, a cut of the query heads `h` lies in neither `g` nor `r`. Each rank then picks the key heads that it needs.
+"""
+
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,17 +21,33 @@ aten = torch.ops.aten
 KERNEL: dict[str, Any] = {"contraction": True, "exact_strides": True}
 
 
-@dataclasses.dataclass
 class AttentionDims:
-    query: list[Dim]
-    key: list[Dim]
-    rows: list[Dim]  # a value per query, such as the logsumexp
-    scores: list[Dim]
+    def __init__(self, query: TensorType, key: TensorType, m: str | None = None, n: str | None = None) -> None:
+        self.group = floor_div(query.shape[1], key.shape[1])
+        self.heads = (Part("g", key.shape[1]), Part("r", self.group))
+        self.query: list[Dim] = ["b", self.heads, m, None]
+        self.key: list[Dim] = ["b", "g", n, None]
+        self.rows = self.query[:3]  # a value per query, such as the logsumexp
+        self.scores = [*self.rows, n]
 
-    @staticmethod
-    def of(query: TensorType, key: TensorType, m: str | None, n: str | None) -> "AttentionDims":
-        heads = (Part("g", key.shape[1]), Part("r", floor_div(query.shape[1], key.shape[1])))
-        return AttentionDims(["b", heads, m, None], ["b", "g", n, None], ["b", heads, m], ["b", heads, m, n])
+    def rule(self, operands: list, results: list, local: Callable[..., Any] | None = None, **traits: Any) -> Rule:
+        """The operands start with the query, or with a gradient and then the query."""
+        at = operands.index(self.key)
+
+        def with_key_heads(site: Site, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(local, site) if local else site.op
+            if not site.axes("h"):
+                return run(*args, **kwargs)
+            keys = args[at : at + 2]
+            picked = site.operands[0].positions(1, args[0].device) // site.operands[0].evaluate(self.group)
+            picked = picked.clamp(max=keys[0].shape[1] - 1)
+            made = list(run(*args[:at], *(x.index_select(1, picked) for x in keys), *args[at + 2 :], **kwargs))
+            if self.key in results:
+                made[1:3] = [torch.zeros_like(x).index_add(1, picked, g) for x, g in zip(keys, made[1:3], strict=True)]
+            return tuple(made)
+
+        spanning = {"h": self.heads} if 1 not in (size for _, size in self.heads) else {}
+        return Rule(operands, results, local=with_key_heads, spanning=spanning, chunked={"h"}, **KERNEL, **traits)
 
 
 def _bias(site: Site, query: Tile, key: Tile, x: Tensor, is_causal: bool, bias: Tensor | None) -> dict[str, Any]:
@@ -65,65 +85,44 @@ def _cpu_backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 @rule_for(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _cpu(q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = AttentionDims.of(q, k, "m", "n")
-    return Rule(
-        [d.query, d.key, d.key, *[d.scores] * bool(attn_mask)],
-        [d.query, d.rows],
-        fill={1: 0, 2: 0},
-        **KERNEL,
-        local=_cpu_forward,
-        exchanged={"n": lambda ranks: (ranks - 1) * q.shape[2] * floor_div(q.shape[1], k.shape[1])},
-        combined={"n"},
-    )
+    d = AttentionDims(q, k, "m", "n")
+    operands = [d.query, d.key, d.key, *[d.scores] * bool(attn_mask)]
+    exchanged = {"n": lambda ranks: (ranks - 1) * q.shape[2] * d.group}
+    return d.rule(operands, [d.query, d.rows], _cpu_forward, fill={1: 0, 2: 0}, exchanged=exchanged, combined={"n"})
 
 
 @rule_for(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _cpu_gradient(grad: TensorType, q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = AttentionDims.of(q, k, "m", "n")
+    d = AttentionDims(q, k, "m", "n")
     operands = [d.query, d.query, d.key, d.key, d.query, d.rows, *[d.scores] * bool(attn_mask)]
-    return Rule(operands, [d.query, d.key, d.key], **KERNEL, local=_cpu_backward)
+    return d.rule(operands, [d.query, d.key, d.key], _cpu_backward)
 
 
 # The CUDA kernels pad their logsumexp along the queries and count causal positions locally: sequences stay whole.
 
 
 def _cuda(rows_ndim: int, extras: int, q: Any, k: Any, v: Any, bias: Any = None, *_: Any, **__: Any) -> Rule:
-    d = AttentionDims.of(q, k, None, None)
+    d = AttentionDims(q, k)
     operands = [d.query, d.key, d.key, *[d.scores] * isinstance(bias, TensorType)]
-    return Rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras], **KERNEL)
+    return d.rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras])
 
 
-rule_for(aten._scaled_dot_product_flash_attention.default)(functools.partial(_cuda, 3, 7))
-rule_for(aten._scaled_dot_product_efficient_attention.default)(functools.partial(_cuda, 3, 2))
-rule_for(aten._scaled_dot_product_cudnn_attention.default)(functools.partial(_cuda, 4, 7))
+def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
+    """The three kernels take the same tensors, in different orders."""
+    d = AttentionDims(args[1], args[2])
+    by_name = {"key": d.key, "value": d.key, "attn_bias": d.scores}
+    by_name |= dict.fromkeys(("grad_out", "grad_out_", "query", "out", "logsumexp"), d.query)
+    operands = [
+        by_name.get(formal.name, [None] * x.ndim)[: x.ndim]
+        for formal, x in zip(op._schema.arguments, args, strict=False)
+        if isinstance(x, TensorType)
+    ]
+    return d.rule(operands, [d.query, d.key, d.key, d.scores][: len(op._schema.returns)])
 
 
-def _whole(*arguments: Any) -> list[list[Dim]]:
-    return [[None] * x.ndim for x in arguments if isinstance(x, TensorType)]
-
-
-def _cuda_gradient(q: TensorType, k: TensorType, logsumexp: TensorType) -> tuple[AttentionDims, list[Any], list[Any]]:
-    d = AttentionDims.of(q, k, None, None)
-    return d, [d.query, d.query, d.key, d.key], [d.query, d.query[: logsumexp.ndim]]
-
-
-@rule_for(aten._scaled_dot_product_flash_attention_backward.default)
-def _flash_gradient(grad: Any, q: Any, k: Any, v: Any, out: Any, logsumexp: Any, *rest: Any, **_: Any) -> Rule:
-    d, inputs, outputs = _cuda_gradient(q, k, logsumexp)
-    return Rule([*inputs, *outputs, *_whole(*rest)], [d.query, d.key, d.key], **KERNEL)
-
-
-@rule_for(aten._scaled_dot_product_cudnn_attention_backward.default)
-def _cudnn_gradient(grad: Any, q: Any, k: Any, v: Any, out: Any, logsumexp: Any, *rest: Any, **_: Any) -> Rule:
-    (d, inputs, outputs), (seed, offset, bias, *others) = _cuda_gradient(q, k, logsumexp), rest
-    operands = [*inputs, *outputs, *_whole(seed, offset), *[d.scores] * bool(bias), *_whole(*others)]
-    return Rule(operands, [d.query, d.key, d.key], **KERNEL)
-
-
-@rule_for(aten._scaled_dot_product_efficient_attention_backward.default)
-def _efficient_gradient(
-    grad: Any, q: Any, k: Any, v: Any, bias: Any, out: Any, logsumexp: Any, *rest: Any, **_: Any
-) -> Rule:
-    d, inputs, outputs = _cuda_gradient(q, k, logsumexp)
-    operands = [*inputs, *[d.scores] * bool(bias), *outputs, *_whole(*rest)]
-    return Rule(operands, [d.query, d.key, d.key, d.scores], **KERNEL)
+for _name, _rows_ndim, _extras in (("flash", 3, 7), ("efficient", 3, 2), ("cudnn", 4, 7)):
+    _forward, _backward = (
+        getattr(aten, f"_scaled_dot_product_{_name}_attention{end}").default for end in ("", "_backward")
+    )
+    rule_for(_forward)(functools.partial(_cuda, _rows_ndim, _extras))
+    rule_for(_backward)(functools.partial(_cuda_gradient, _backward))

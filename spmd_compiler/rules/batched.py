@@ -46,7 +46,7 @@ def _matrices(formula: str, *args: Any, **_: Any) -> Rule | None:
 
 # M is a matrix for each batch entry, V a vector and S a scalar.
 for _formula, _names in {
-    "M -> M": "cholesky cholesky_inverse linalg_matrix_exp",
+    "M -> M": "cholesky_inverse linalg_matrix_exp",
     "M -> M, S": "linalg_cholesky_ex linalg_inv_ex",
     "M -> M, M": "linalg_qr",
     "M -> M, V": "geqrf",

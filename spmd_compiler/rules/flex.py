@@ -16,7 +16,7 @@ flex = torch.ops.higher_order
 
 def _rule(q: TensorType, k: TensorType, dims: Callable[[AttentionDims], tuple], extras: tuple, local: Any) -> Rule:
     block_mask, *captured = extras
-    d = AttentionDims.of(q, k, None, None)
+    d = AttentionDims(q, k)
     operands, results = dims(d)
     operands += [d.query[:2] + [None] * (x.ndim - 2) for x in block_mask if isinstance(x, TensorType)]
     operands += [_whole(x) for group in captured for x in group if isinstance(x, TensorType)]

@@ -35,6 +35,8 @@ class Rule:
     addends: Sequence[int] = ()  # operands that are added to the reduction, and so must count once
     fill: Mapping[int, Any] = dataclasses.field(default_factory=dict)  # harmless padding, by operand
     whole: Collection[str] = ()
+    # A label for all of a dim that has these parts, for cuts that lie within none of them.
+    spanning: Mapping[str, tuple[Part, ...]] = dataclasses.field(default_factory=dict)
     even: bool = False  # no padding is harmless
     exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +84,7 @@ class Factoring:
         self.tensors[:0] = operands
         whole = set(rule.whole)
         self.spans = [
-            _spans(dims or [], x, whole) if x else {}
+            _spans(dims or [], x, rule.spanning, whole) if x else {}
             for x, dims in zip(self.tensors, (*rule.operands, *rule.results), strict=True)
         ]
         self.labels = [label for label in dict.fromkeys(k for spans in self.spans for k in spans) if label not in whole]
@@ -143,7 +143,9 @@ def _keeps_sums(operand: Any, result: Any) -> bool:
     return operand.dtype == result.dtype or (widens and result.dtype.is_floating_point)
 
 
-def _spans(dims: Dims, tensor: TensorType, whole: set[str]) -> dict[str, Span]:
+def _spans(
+    dims: Dims, tensor: TensorType, spanning: Mapping[str, tuple[Part, ...]], whole: set[str]
+) -> dict[str, Span]:
     """Also adds to `whole` the labels that this tensor does not allow to be cut."""
     entries = _expand(dims, tensor.ndim) if isinstance(dims, str) else list(dims)
     if len(entries) < tensor.ndim:
@@ -157,6 +159,9 @@ def _spans(dims: Dims, tensor: TensorType, whole: set[str]) -> dict[str, Span]:
                     whole.add(label)
                 spans[label] = Span(dim, outer, size)
             outer = product([outer, size])
+        for label, parts in spanning.items():
+            if entry == parts and tensor.shape[dim] != 1:
+                spans[label] = Span(dim, 1, tensor.shape[dim])
     return spans
 
 

@@ -160,8 +160,8 @@ def _batch_axes(vertices: list[Vertex]) -> frozenset[int]:
 def _bucketed_axes(vertices: list[Vertex], batch_axes: frozenset[int]) -> dict[Value, frozenset[int]]:
     """The axes along which a value's collectives can wait for a bucket, and so pay little latency.
 
-    That holds before the first heavy op and after the last: for weights and their gradients. It is granted only along
-    axes that cut the batch. Along the others the user split the model, and a gain from gathering it is none they want.
+    That holds after the last heavy op, for gradients, and before the first, for weights. Weights get it only along axes
+    that cut the batch. Along the others the user split the model, and does not want it gathered to save latency.
     """
     after_heavy: set[Vertex] = set()
     for vertex in vertices:
@@ -172,10 +172,9 @@ def _bucketed_axes(vertices: list[Vertex], batch_axes: frozenset[int]) -> dict[V
         if vertex.strategy.is_heavy or any(value in before_heavy for value in vertex.outputs):
             before_heavy.update(vertex.inputs)
     all_axes = frozenset(range(len(vertices[0].strategy.options)))
-
-    def axes(vertex: Vertex, value: Value) -> frozenset[int]:
-        if value not in before_heavy and not value.tensor.shape:  # such as the norms that clipping adds up
-            return all_axes
-        return frozenset() if value in before_heavy and vertex in after_heavy else batch_axes
-
-    return {value: axes(vertex, value) for vertex in vertices for value in vertex.outputs if value}
+    return {
+        value: all_axes if value not in before_heavy else frozenset() if vertex in after_heavy else batch_axes
+        for vertex in vertices
+        for value in vertex.outputs
+        if value
+    }
