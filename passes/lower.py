@@ -36,12 +36,23 @@ from spmd_compiler.program import (
     start_bucket,
 )
 from spmd_compiler.routes import Step
-from spmd_compiler.sizes import Size, is_static, simplest
+from spmd_compiler.sizes import Size, is_data_dependent, is_static, simplest
 from spmd_compiler.solver.factoring import Strategy
 
 aten = torch.ops.aten
 
-_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+# Their values depend on the operand's strides. The last three factor its transpose if it is contiguous.
+_STRIDED = {
+    getattr(aten, name).default
+    for name in (
+        "as_strided",
+        "as_strided_copy",
+        "as_strided_scatter",
+        "_linalg_det",
+        "_linalg_slogdet",
+        "_linalg_solve_ex",
+    )
+}
 
 
 def lower(
@@ -139,7 +150,9 @@ class Lowering(fx.Interpreter):
             destination.copy_(shards.trim(args[1], destination.shape) if self._is_trimmed(node.args[0]) else args[1])
             return args[0]
         if target in SIZE_QUERIES and node.args[0].meta.get(DISTRIBUTED):
-            return self.evaluate(self.program.symbols.size(node.meta["val"]))
+            size = self.program.symbols.size(node.meta["val"])
+            discovers = is_data_dependent(size) and not size.free_symbols <= self.sizes.keys()
+            return target(*args) if discovers else self.evaluate(size)
         if is_getitem(node) or not node.meta.get(DISTRIBUTED):
             return _call(target, args, kwargs)
         strategy = node.meta[STRATEGY]

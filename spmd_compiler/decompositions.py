@@ -134,6 +134,9 @@ def _convolution_backward(grad: Tensor, *args: Any) -> Any:
     return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
+_opens(aten._efficientzerotensor.default)(torch.zeros)
+
+
 @_opens(aten.uniform.default)
 def _uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Any:
     if generator or torch._inductor.config.fallback_random:

@@ -24,11 +24,21 @@ def spread(x, mesh, *placements):
 
 
 def full(tree):
-    return pytree.tree_map_only(DTensor, lambda x: x.detach().full_tensor(), tree)
+    def gathered(x):
+        return x.int().full_tensor().short() if x.dtype is torch.int16 else x.detach().full_tensor()  # gloo lacks int16
+
+    return pytree.tree_map_only(DTensor, gathered, tree)
 
 
 def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(full(actual), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _gradient_placements(result):
+    """Others than the result's, except where it is an argument or an eager view of one, with no graph between."""
+    return [
+        p if (result.is_leaf or result._is_view()) and not p.is_partial() else Replicate() for p in result.placements
+    ]
 
 
 def outcome(program, arguments):
@@ -38,7 +48,7 @@ def outcome(program, arguments):
     if roots:
         weights = [torch.arange(x.numel()).view(x.shape).cos().to(x.dtype) for x in roots]
         weights = [
-            spread(w, x.device_mesh, *[Replicate()] * x.device_mesh.ndim) if isinstance(x, DTensor) else w
+            spread(w, x.device_mesh, *_gradient_placements(x)) if isinstance(x, DTensor) else w
             for w, x in zip(weights, roots, strict=True)
         ]
         torch.autograd.backward(roots, weights)

@@ -71,7 +71,16 @@ def test_a_returned_view_of_an_input_shares_its_storage(mesh):
 
 @on_ranks(2)
 def test_the_gradient_through_a_returned_view_has_the_inputs_placements(mesh):
-    check(mesh, lambda x: (x.t(), x.expand(3, 5, 4)), (trainable(5, 4), Shard(0)))
+    x = spread(trainable(5, 4), mesh, Shard(0))
+    compiled(lambda x: x.expand(3, 5, 4))(x).backward(spread(torch.ones(3, 5, 4), mesh, Replicate()))
+    assert x.grad.placements == (Shard(0),)
+    check(mesh, lambda x: x.unbind(1)[1], (trainable(5, 4), Shard(0)))
+
+
+@on_ranks(2)
+def test_an_argument_reshaped_in_place(mesh):
+    x = spread(value := torch.randn(5, 4), mesh, Shard(0))
+    assert_close((compiled(lambda x: x.t_() * 2)(x), x), (value.t() * 2, value.t()))
 
 
 @on_ranks(2)

@@ -186,3 +186,11 @@ print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
     environment = os.environ | {"TORCH_COMPILE_CACHE_KEY_TAG": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", script, rank], env=environment).strip() for rank in "001"]
     assert hits == [b"0", b"1", b"0"]
+
+
+@on_ranks(2)
+def test_ops_that_dynamo_cannot_trace_run_on_whole_tensors(mesh):
+    def program(x, y):
+        return x * torch.allclose(x, y) + torch.equal(x, x) + float(x.sum()), *torch.broadcast_tensors(x[:1, :1], y)
+
+    check(mesh, program, (torch.randn(5, 3), Shard(0)), (torch.randn(5, 3), Shard(1)), fullgraph=False)

@@ -172,3 +172,13 @@ def test_an_op_with_a_side_effect(mesh):
 @on_ranks(2)
 def test_function_transforms(mesh):
     check(mesh, torch.vmap(torch.func.grad(lambda row: row.softmax(0) @ row)), (torch.randn(5, 4), Shard(0)))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_ops_whose_values_depend_on_strides(mesh, dim):
+    def program(x):
+        views = x[..., :3], x[..., 1:].mT, x[..., :3].contiguous(), x[:1, :, :3].expand(2, 3, 3)
+        return *map(torch.linalg.det, views), (x * 2)[1:].as_strided((2, 2), (1, 2), 13) * 1
+
+    check(mesh, program, (trainable(4, 3, 4), Shard(dim)), tolerance=1e-3)

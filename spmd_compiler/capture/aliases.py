@@ -43,13 +43,16 @@ def separate_views(module: fx.GraphModule, demands: list[Demand]) -> Callable[..
             continue
         apart = not _is_input(first_with[storage]) and _are_disjoint([chain for _, chain in chains.values()])
         for index, (base, chain) in chains.items():
-            if chain and not apart and epilogue.allow(base, chain):
+            if example(results[index]) is example(first_with[storage]):
+                continue
+            if not apart and example(base) is example(first_with[storage]) and epilogue.allow(base, chain):
                 epilogue.replay(index, base, chain)
-            elif chain:
+            else:
+                made_at = source_line(results[index])
                 with graph.inserting_before(output):
                     results[index] = graph.call_method("clone", (results[index],))
                 if not apart:
-                    epilogue.protect(index, source_line(chain[-1]))
+                    epilogue.protect(index, made_at)
     output.args = (tuple(results),)
     module.recompile()
     return epilogue.finish()
@@ -106,7 +109,12 @@ class _Epilogue:
     def allow(self, base: fx.Node, chain: list[fx.Node]) -> bool:
         """Narrows the layouts of `base` to those in which the view shares its storage. False if there are none."""
         fake, origin = example(base), origin_of(example(base))
-        if origin is None:
+        others = [n for node in chain for n in node.all_input_nodes[1:] if isinstance(example(n), torch.Tensor)]
+        # Eager DTensor fails in the backward of a split with an unused part, and autograd forbids writes to one anyway.
+        trained_split = fake.requires_grad and any(
+            node.target is operator.getitem and isinstance(example(node.args[0]), list | tuple) for node in chain
+        )
+        if origin is None or others or trained_split or not chain:
             return False
         if origin.placed:
             return _shares(fake, origin.placed, chain)
@@ -125,13 +133,13 @@ class _Epilogue:
         return True
 
     def replay(self, index: int, base: fx.Node, chain: list[fx.Node]) -> None:
-        view = self._fetch(self._position(base))
+        view = self.graph.call_function(with_placed_gradient, (self._fetch(self._position(base)),))
         if example(base).requires_grad and not example(chain[-1]).requires_grad:
             view = self.graph.call_method("detach", (view,))
         for node in chain:
             args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda n: self._fetch(self._position(n)))
             view = self.graph.create_node(node.op, node.target, (view, *args), kwargs)
-        self.changed[index] = self.graph.call_function(with_placed_gradient, (view,))
+        self.changed[index] = view
         self.results[index] = self.demands[index] = None
 
     def protect(self, index: int, made_at: str) -> None:

@@ -6,6 +6,7 @@ Stock DTensor could refuse those ops or get them wrong. So for the length of a c
 import functools
 import inspect
 import itertools
+import re
 import sys
 import threading
 import types
@@ -16,8 +17,10 @@ import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._dynamo import trace_rules
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
-_READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "__contains__"}
+_READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "is_nonzero"}
+_RESHAPE_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_"}
 _NEED_NO_PLAN = {
     *("__get__", "__set__", "__delete__", "__len__", "__hash__", "__repr__", "__format__", "__dir__", "__iter__"),
     *("__deepcopy__", "__reduce_ex__", "size", "stride", "dim", "numel", "nelement", "ndimension", "element_size"),
@@ -40,10 +43,14 @@ class Fragments:
         def torch_function(cls: type, func: Any, _: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
             name, caller = getattr(func, "__name__", ""), sys._getframe(1)
             with torch._C.DisableTorchFunctionSubclass():
-                if name in _NEED_NO_PLAN or name.startswith("is_") or not self._is_fragment(caller):
+                if (
+                    name in _NEED_NO_PLAN
+                    or (name.startswith("is_") and name not in _READ_VALUES)
+                    or not self._is_fragment(caller)
+                ):
                     return func(*args, **(kwargs or {}))
-                if name in _READ_VALUES:
-                    return func(_whole(args[0]), *args[1:], **(kwargs or {}))
+                if name in _READ_VALUES or getattr(self.thread, "busy", False):
+                    return _run_whole(func, args, kwargs or {})
                 return self._run((func, caller.f_code, caller.f_lasti), func, args, kwargs or {})
 
         self.stock = DTensor.__torch_function__
@@ -63,9 +70,8 @@ class Fragments:
                 DTensor.__torch_function__ = self.stock
 
     def _is_fragment(self, caller: types.FrameType) -> bool:
-        """Not on other threads, under other backends, in disabled functions, or where one op alone would not trace."""
-        elsewhere = getattr(self.thread, "busy", False) or caller.f_code.co_filename.startswith(_DTENSOR_ITSELF)
-        return not elsewhere and self.is_ours(get_eval_frame_callback())
+        """Not on other threads, under other backends, or in disabled functions."""
+        return not caller.f_code.co_filename.startswith(_DTENSOR_ITSELF) and self.is_ours(get_eval_frame_callback())
 
     def _run(self, site: Any, func: Any, args: tuple, kwargs: dict) -> Any:
         if site not in self.compiled:
@@ -79,8 +85,28 @@ class Fragments:
 
 
 @torch.compiler.disable
-def _whole(x: Any) -> Any:
-    return x.full_tensor() if isinstance(x, DTensor) else x
+def _run_whole(func: Any, args: tuple, kwargs: dict) -> Any:
+    """For an op that does not trace even alone. Only one that writes is left to stock DTensor."""
+    name = getattr(func, "__name__", "")
+    writes = name == "__setitem__" or re.fullmatch(r"__i(?!nt|ndex|nvert)\w+__|\w*[^_]_", name) or "out" in kwargs
+    meshes = [x.device_mesh for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
+    if name in _RESHAPE_IN_PLACE and isinstance(x := args[0], DTensor) and not x.requires_grad:
+        resizes = name.startswith("resize")
+        new = (
+            _run_whole(lambda x, *a, **k: func(x.clone(), *a, **k), args, kwargs)
+            if resizes
+            else getattr(x, name[:-1])(*args[1:], **kwargs)
+        )
+        x.data, x._local_tensor, x._spec = new, new._local_tensor, new._spec
+        return x
+    if writes or kwargs.get("inplace") or not meshes:
+        return func(*args, **kwargs)
+    args, kwargs = pytree.tree_map_only(DTensor, DTensor.full_tensor, (args, kwargs))
+    return pytree.tree_map_only(
+        torch.Tensor,
+        lambda x: DTensor.from_local(x, meshes[0]) if x.layout is torch.strided else x,
+        func(*args, **kwargs),
+    )
 
 
 @torch.compiler.disable

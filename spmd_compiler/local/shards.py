@@ -76,4 +76,5 @@ def in_storage(x: Tensor, storage: tuple[Size, tuple[Size, ...], Size], evaluate
     view = (x.shape, [evaluate(stride) for stride in strides], evaluate(offset))
     if is_static(*strides) and offset == 0 and x.storage_offset() == 0 and x.stride() == strides:
         return x
-    return x.new_zeros(evaluate(length)).as_strided_scatter(x, *view).as_strided(*view)
+    once = x[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]  # an expanded dim has one element
+    return x.new_zeros(evaluate(length)).as_strided_scatter(once, once.shape, *view[1:]).as_strided(*view)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler.layout import Factor, Layout, cuts, factors, local_shape, local_size
+from spmd_compiler.layout import Factor, Layout, cuts, cutting, factors, local_shape, local_size
 from spmd_compiler.mesh import Mesh
 from spmd_compiler.sizes import Size, TensorType, is_static
 
@@ -47,17 +47,24 @@ class Tile:
 
         An index that is out of range stays so, and fails on every rank as it would on one device.
         """
+        if not cutting(self.layout, dim):
+            return torch.ones_like(index, dtype=torch.bool), index
         extent = self.evaluate(self.tensor.shape[dim])
         index = torch.where(index < 0, index + extent, index)
         outside = (index < 0) | (index >= extent)
-        held, local, stride = torch.ones_like(outside), torch.zeros_like(index), 1
-        for factor in reversed(self.factors(dim)):
-            size, count = self.evaluate(factor.size), self._count(factor)
-            index, digit = index // size, index % size
-            if factor.axis is not None:
-                held = held & (digit // count == self.mesh.coordinate[factor.axis])
-            local, stride = local + digit % count * stride, stride * count
-        return held | outside, torch.where(outside, stride + 1, local)
+        factors, length = self.factors(dim), self.shape[dim]
+        if all(factor.axis is None for factor in factors[1:]):  # one run, which needs no division
+            local = index - length * self.mesh.coordinate[cutting(self.layout, dim)[0]]
+            held, local = (local >= 0) & (local < length), local.clamp(0, length - 1)
+        else:
+            held, local, stride = torch.ones_like(outside), torch.zeros_like(index), 1
+            for factor in reversed(factors):
+                size, count = self.evaluate(factor.size), self._count(factor)
+                index, digit = index // size, index % size
+                if factor.axis is not None:
+                    held = held & (digit // count == self.mesh.coordinate[factor.axis])
+                local, stride = local + digit % count * stride, stride * count
+        return held | outside, torch.where(outside, length + 1, local)
 
     def _count(self, factor: Factor) -> Any:
         return self.evaluate(local_size(factor, self.mesh.ranks))

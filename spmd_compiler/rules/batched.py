@@ -53,10 +53,7 @@ for _formula, _names in {
     "M -> V, M": "_linalg_eigh",
     "M -> M, V, M": "_linalg_svd",
     "M -> M, V, S": "linalg_lu_factor_ex",
-    "M -> S, M, V": "_linalg_det",
-    "M -> S, S, M, V": "_linalg_slogdet",
     "M, M -> M": "cholesky_solve linalg_solve_triangular",
-    "M, M -> M, M, V, S": "_linalg_solve_ex",
 }.items():
     rule_for(*(getattr(aten, name).default for name in _names.split()))(functools.partial(_matrices, _formula))
 

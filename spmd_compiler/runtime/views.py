@@ -35,14 +35,16 @@ def read_only(x: Any, made_at: str) -> torch.Tensor:
     return x
 
 
-def with_placed_gradient(view: DTensor) -> DTensor:
+def with_placed_gradient(base: DTensor) -> DTensor:
     """Eager autograd takes the gradient back through a true view, and must bring it in the base's placements."""
-    if view.requires_grad:
-        placed = Placed.of(view).settled()
-        view.register_hook(
-            lambda grad: grad.redistribute(placements=placed.placements) if isinstance(grad, DTensor) else grad
+    if not base.requires_grad:
+        return base
+    alias, placements = torch.ops.aten.alias(base), Placed.of(base).settled().placements
+    if alias.requires_grad:
+        alias.register_hook(
+            lambda grad: grad.redistribute(placements=placements) if isinstance(grad, DTensor) else grad
         )
-    return view
+    return alias
 
 
 def lost_write(made_at: str) -> SpmdError:
