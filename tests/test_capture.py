@@ -180,7 +180,8 @@ import sys, torch, torch.distributed as dist
 from torch.distributed.tensor import Shard, init_device_mesh, ones
 from torch.testing._internal.distributed.fake_pg import FakeStore
 dist.init_process_group("fake", store=FakeStore(), rank=int(sys.argv[1]), world_size=2)
-torch.compile(lambda x: x.softmax(0), backend="spmd")(ones(5, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)]))
+x = ones(5, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+torch.compile(lambda x: x.softmax(0), backend="spmd")(x)
 print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 """
     environment = os.environ | {"TORCH_COMPILE_CACHE_KEY_TAG": str(tmp_path)}

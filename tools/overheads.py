@@ -30,9 +30,7 @@ def host_time(mesh):
             call(inputs)
             seconds[name].append(time.perf_counter() - start)
     theirs, ours = (statistics.median(each) * 1e6 for each in seconds.values())
-    print(
-        f"200 DTensors in and out: {ours:.0f} us, against {theirs:.0f} us under backend='inductor' ({ours / theirs:.2f}x)"
-    )
+    print(f"200 DTensors in and out: {ours:.0f} us, against Inductor's {theirs:.0f} us ({ours / theirs:.2f}x)")
 
 
 def llama(layers):
@@ -79,7 +77,7 @@ def main():
     seconds = {layers: pass_time(mesh, layers) for layers in (1, 4, 40)}  # the first run only warms up
     baseline = one_device_compile_time(4)
     print(
-        f"passes on 4 layers: {seconds[4]:.1f} s, {seconds[4] / baseline:.0%} of a cold compile on one device ({baseline:.0f} s)"
+        f"passes on 4 layers: {seconds[4]:.1f} s, {seconds[4] / baseline:.0%} of a cold plain compile ({baseline:.0f} s)"
     )
     print(f"passes on 40 layers: {seconds[40]:.1f} s, {seconds[40] / seconds[4]:.1f}x as long")
 

@@ -14,7 +14,7 @@ SMALLEST_SHARDED = 4096  # elements
 
 
 def create_state(tx: Any, optimizer: torch.optim.Optimizer, group: Any, list_count: int) -> None:
-    """`group` is traced. The stock `_init_group` fills `list_count` lists, and on the way makes what state is missing."""
+    """`group` is traced. The stock `_init_group` fills `list_count` lists, and makes what state is missing."""
     traced = unpack_iterable(tx, group.getitem_const(tx, VariableTracker.build(tx, "params")))
     real = tx.output.resolve_source_value(group.source)
     for variable, parameter in zip(traced, real["params"], strict=True):
@@ -42,7 +42,7 @@ def _batch_axes(tx: Any, mesh: DeviceMesh) -> set[int]:
 
 
 def _sharded(x: DTensor, batch_axes: set[int]) -> DTensor:
-    """Where the batch is cut, a gradient is reduced anyway. Updating a shard of it and gathering costs no more bytes."""
+    """Where the batch is cut, a gradient is reduced anyway. Updating a shard and gathering costs no more bytes."""
     placements = list(x.placements)
     for axis in sorted(batch_axes):
         taken = {p.dim for p in placements if hasattr(p, "dim")}

@@ -9,9 +9,9 @@ import torch
 from packaging.version import Version
 from torch._dynamo import convert_frame, variables
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder, builtin
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
