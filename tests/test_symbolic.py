@@ -108,3 +108,12 @@ def test_no_cache_keeps_a_graph_or_its_symbols_alive(mesh):
             if id(held) not in seen and not foreign:
                 seen.add(id(held))
                 stack.append(held)
+
+
+@on_ranks(2)
+def test_weights_passed_as_arguments_stay_cut_by_heads(mesh):
+    def program(x, weight):
+        return F.linear(x, weight).view(x.shape[0], -1, 8).softmax(-1)
+
+    report = check(mesh, program, (torch.randn(500, 6), Replicate()), (torch.randn(32, 6), Shard(0)), dynamic=True)
+    assert report.sent_bytes == 0
