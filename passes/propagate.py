@@ -15,19 +15,20 @@ MOST_SWEEPS = 2
 
 def propagate(program: Program) -> None:
     vertices = build_vertices(program)
-    solve(program, vertices)
+    pricing = Pricing(program, vertices)
+    solve(program, pricing, sorted(range(len(program.mesh.ranks)), key=lambda axis: axis not in pricing.batch_axes))
     record(program, vertices)
 
 
-def solve(program: Program, vertices: list[Vertex]) -> None:
-    pricing = Pricing(program, vertices)
+def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
+    """Leaves the chosen strategies on the vertices, and returns their cost."""
+    vertices = pricing.vertices
     pins = {v: v.strategy.options for v in vertices if not (v.strategy.factoring or v.freedom or v.follows)}
     for vertex in pins:  # a pin comes into force along an axis when that axis is first solved
         vertex.strategy = Strategy(None, tuple(map(_cleared, vertex.strategy.options)))
-    axes = [axis for axis, ranks in enumerate(program.mesh.ranks) if ranks > 1]
-    axes.sort(key=lambda axis: axis not in pricing.batch_axes)
-    intern = functools.cache(_valid_strategy)
-    settled = 0
+    axes = [axis for axis in order if program.mesh.ranks[axis] > 1]
+    intern = program.memos.setdefault(Strategy, functools.cache(_valid_strategy))
+    settled, cost = 0, 0.0
     for axis in axes * MOST_SWEEPS:
         if settled == len(axes):
             break
@@ -41,13 +42,15 @@ def solve(program: Program, vertices: list[Vertex]) -> None:
             for vertex in vertices
         }
         problem, choices = pricing.problem(strategies)
-        chosen = [each[index].strategy for each, index in zip(choices, minimise(problem), strict=True)]
+        cost = problem.cost(picks := minimise(problem))
+        chosen = [each[index].strategy for each, index in zip(choices, picks, strict=True)]
         changed = any(
             strategy.options != vertex.strategy.options for vertex, strategy in zip(vertices, chosen, strict=True)
         )
         settled = 1 if changed else settled + 1
         for vertex, strategy in zip(vertices, chosen, strict=True):
             vertex.strategy = strategy
+    return cost
 
 
 def record(program: Program, vertices: list[Vertex]) -> None:

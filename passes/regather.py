@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.program import STEP, Program, is_heavy, operands, upstream_of_heavy
+from spmd_compiler.program import STEP, Program, is_heavy, operands, repeats, upstream_of_heavy
 from spmd_compiler.routes import Move
 
 SHORTEST_GAP = 4  # in heavy ops; nearer uses always share a gather
@@ -31,7 +31,7 @@ def regather(program: Program) -> None:
             readers = sorted({user for copy in copies for user in copy.users} - {*copies}, key=position.__getitem__)
             gaps = [clock[after] - clock[before] for before, after in itertools.pairwise(readers)]
             if gaps and max(gaps) >= SHORTEST_GAP:
-                kept = program.cost.local_bytes(program.type_of(node), program.layout_of(node))
+                kept = program.cost.local_bytes(program.type_of(node), program.layout_of(node)) * repeats(node)
                 reuses.append(_Reuse(max(gaps), kept, copies, readers[gaps.index(max(gaps)) + 1 :]))
 
     budget = program.options.profile.keep_gathered_bytes

@@ -3,7 +3,7 @@
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler.program import INCOMING_GRADIENT, Program, is_getitem, is_random
+from spmd_compiler.program import INCOMING_GRADIENT, Program, is_backward, is_getitem, is_random
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
@@ -18,7 +18,7 @@ def rematerialize(program: Program) -> None:
         if _is_dropped(node) and (not is_getitem(node) or node.args[0] in dropped):
             dropped[node] = position
     again: dict[fx.Node, fx.Node] = {}
-    for reader in [node for node in graph.nodes if dropped and _is_backward(node)]:
+    for reader in [node for node in graph.nodes if dropped and is_backward(node)]:
         needed, stack = set(), [reader]
         while stack:
             fresh = [n for n in stack.pop().all_input_nodes if n in dropped and n not in again and n not in needed]
@@ -27,19 +27,16 @@ def rematerialize(program: Program) -> None:
         with graph.inserting_before(reader):
             for node in sorted(needed, key=dropped.__getitem__):
                 again[node] = graph.node_copy(node, lambda argument: again.get(argument, argument))
+                again[node].meta["autograd_backward"] = True
         for argument in reader.all_input_nodes:
             reader.replace_input_with(argument, again.get(argument, argument))
     graph.eliminate_dead_code()
 
 
-def _is_backward(node: fx.Node) -> bool:
-    return bool(node.meta.get("autograd_backward"))
-
-
 def _is_dropped(node: fx.Node) -> bool:
     """What one checkpointed region hands to the next is kept, and so is what cannot be made a second time."""
-    if node.op != "call_function" or node.meta.get("recompute") not in _RECOMPUTE or _is_backward(node):
+    if node.op != "call_function" or node.meta.get("recompute") not in _RECOMPUTE or is_backward(node):
         return False
     region = node.meta.get("ac_graph_id")
-    leaves = any(user.meta.get("ac_graph_id", region) != region for user in node.users if not _is_backward(user))
+    leaves = any(user.meta.get("ac_graph_id", region) != region for user in node.users if not is_backward(user))
     return not (leaves or is_random(node) or "unbacked_bindings" in node.meta)

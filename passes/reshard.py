@@ -9,12 +9,15 @@ from spmd_compiler import ops
 from spmd_compiler.layout import Layout
 from spmd_compiler.program import (
     DISTRIBUTED,
+    LAYER,
     LAYOUT,
+    REPEATS,
     STEP,
     STRATEGY,
     Program,
     is_getitem,
     operands,
+    repeats,
     replace_operands,
 )
 from spmd_compiler.routes import Step, route
@@ -46,6 +49,8 @@ def reshard(program: Program) -> None:
             origin = value if reader.op == "output" else reader
             node.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
             node.meta |= {"val": value.meta["val"], STEP: step, LAYOUT: layout, DISTRIBUTED: True}
+            if (count := min(repeats(value), repeats(origin))) > 1:
+                node.meta |= {REPEATS: count, LAYER: origin.meta[LAYER]}
         return made[value, layout]
 
     for reader in readers:

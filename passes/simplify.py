@@ -4,12 +4,13 @@ import torch
 from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.program import DISTRIBUTED, Program
+from spmd_compiler.program import DISTRIBUTED, Program, is_backward
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 # Compiled autograd hands us backward graphs that carry the reshards of an earlier plan.
 _IDENTITIES = {ops.reshard, aten.alias.default, aten.detach.default}
+_SHARED = {prims.convert_element_type.default, aten.view.default, aten.permute.default}
 
 
 def simplify(program: Program) -> None:
@@ -21,7 +22,20 @@ def simplify(program: Program) -> None:
     for node in program.graph.find_nodes(op="call_function", target=prims.rev.default):
         if node.meta[DISTRIBUTED]:
             _fuse_suffix_sum(node)
+    _share_casts_and_views(program.graph)
     program.graph.eliminate_dead_code()
+
+
+def _share_casts_and_views(graph: fx.Graph) -> None:
+    """Each linear layer casts and flattens its input anew. As one value, it changes its layout once for all of them."""
+    first: dict[str, fx.Node] = {}
+    results = set(graph.output_node().all_input_nodes)
+    for node in list(graph.nodes):
+        if node.target in _SHARED and node.meta[DISTRIBUTED] and node not in results:
+            phase = is_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
+            if (known := first.setdefault(repr((node.target, node.args, node.kwargs, phase)), node)) is not node:
+                node.replace_all_uses_with(known)
+                graph.erase_node(node)
 
 
 def _fuse_suffix_sum(flip: fx.Node) -> None:

@@ -13,12 +13,12 @@ from spmd_compiler.sizes import Size
 
 def spill(forward: Program, backward: Program, result_count: int) -> None:
     output = forward.graph.output_node()
-    arrivals = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    arrivals = filter(is_tensor, backward.graph.find_nodes(op="placeholder"))  # the saved tensors come first
     results = list(output.args[0])
-    for index, node in enumerate(results[result_count:], result_count):
-        if not is_tensor(node) or node.op == "placeholder":
+    saved = [(index, node) for index, node in enumerate(results) if index >= result_count and is_tensor(node)]
+    for (index, node), arrival in zip(saved, list(arrivals), strict=False):
+        if node.op == "placeholder":
             continue
-        arrival = arrivals[node.name]
         arrival.meta = dict(arrival.meta)
         if not node.meta[DISTRIBUTED]:
             continue

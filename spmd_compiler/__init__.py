@@ -3,7 +3,25 @@
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.explanation import explain
 from spmd_compiler.extension import check_rule, register_rule
-from spmd_compiler.placement import constrain, distribute, shard_batch
+from spmd_compiler.modules.distribution import distribute
+from spmd_compiler.modules.generation import generate
+from spmd_compiler.modules.standard import standard_rules
+from spmd_compiler.placement import constrain, shard_batch
+from spmd_compiler.planning.planner import plan
+from spmd_compiler.planning.plans import Plan
 from spmd_compiler.rules.notation import Rule
 
-__all__ = ["Rule", "SpmdError", "check_rule", "constrain", "distribute", "explain", "register_rule", "shard_batch"]
+__all__ = [
+    "Plan",
+    "Rule",
+    "SpmdError",
+    "check_rule",
+    "constrain",
+    "distribute",
+    "explain",
+    "generate",
+    "plan",
+    "register_rule",
+    "shard_batch",
+    "standard_rules",
+]

@@ -17,7 +17,8 @@ LOCAL_STEP = 1e-8  # seconds; breaks ties in favour of leaving a value as it is
 class CostModel:
     def __init__(self, mesh: Mesh, profile: Profile, symbols: Symbols) -> None:
         self.ranks, self.profile, self.estimate = mesh.ranks, profile, functools.cache(symbols.estimate)
-        self.links = [profile.link(mesh.span(axis)) for axis in range(len(mesh.ranks))]
+        self.links = [profile.link(ranks, mesh.span(axis), ring=True) for axis, ranks in enumerate(mesh.ranks)]
+        self.direct = [profile.link(ranks, mesh.span(axis), ring=False) for axis, ranks in enumerate(mesh.ranks)]
         self.local_bytes = functools.cache(self._local_bytes)
         self.reshard_time = functools.cache(self._reshard_time)
 
@@ -50,15 +51,19 @@ class CostModel:
         rows = self.estimate(local_shape(tensor.shape, layout, self.ranks)[dim])
         return self.local_bytes(tensor, layout) // max(rows, 1)
 
-    def message_time(self, axis: int, sent_bytes: float, bucketed: bool = False) -> float:
-        link = self.links[axis]
-        return link.latency * (BUCKETED_LATENCY if bucketed else 1) + sent_bytes / link.bandwidth
+    def message_time(self, axis: int, sent_bytes: float) -> float:
+        return self.direct[axis].latency + sent_bytes / self.direct[axis].bandwidth
+
+    def transfer_time(self, tensor: TensorType, step: Step) -> float:
+        """Packing, sending and unpacking, without the latency."""
+        link = (self.direct if step.move in (Move.ALL_TO_ALL, Move.RECUT) else self.links)[step.axis]
+        copies = self.local_bytes(tensor, step.source) + self.local_bytes(tensor, step.target)
+        return self.sent_bytes(tensor, step) / link.bandwidth + self.memory_time(copies)
 
     def step_time(self, tensor: TensorType, step: Step, bucketed: bool = False) -> float:
         if not step.move.communicates:
             return LOCAL_STEP
-        copies = self.local_bytes(tensor, step.source) + self.local_bytes(tensor, step.target)
-        return self.message_time(step.axis, self.sent_bytes(tensor, step), bucketed) + self.memory_time(copies)
+        return self.links[step.axis].latency * (BUCKETED_LATENCY if bucketed else 1) + self.transfer_time(tensor, step)
 
     def _reshard_time(self, tensor: TensorType, source: Layout, target: Layout, bucketed: frozenset[int]) -> float:
         return sum(self.step_time(tensor, step, step.axis in bucketed) for step in route(tensor.shape, source, target))

@@ -5,6 +5,8 @@ import re
 import torch
 from torch import fx
 
+LIBRARIES = (torch.__path__[0], __file__.removesuffix("errors.py"))  # frames in these are not the user's
+
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -15,6 +17,5 @@ class SpmdError(RuntimeError):
 def source_line(node: fx.Node) -> str:
     """The innermost `file:line` outside torch and this package that made `node`, or an empty string."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    libraries = (torch.__path__[0], __file__.removesuffix("errors.py"))
-    users = [frame for frame in frames if not frame[0].startswith(libraries)] or frames
+    users = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
     return ":".join(users[-1]) if users else ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -18,6 +19,8 @@ from spmd_compiler.layout import SUM, Cut, Layout, Pending, Ranks, State, chunk_
 from spmd_compiler.sizes import Shape, divides
 
 LayoutArgument: TypeAlias = Placement | Sequence[Placement] | Mapping[str, Placement]
+
+SMALLEST_SHARDED = 4096  # elements
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,22 @@ def parse_placements(layout: LayoutArgument, mesh: DeviceMesh, ndim: int) -> tup
     return tuple(placements)
 
 
+def cut_further(placed: Placed, shape: Sequence[int], axes: Iterable[int]) -> Placed:
+    """Also cuts a large tensor evenly along those of `axes` that replicate it. Gathering them gives `placed` back."""
+    placements = list(placed.placements)
+    for axis in sorted(axes) if math.prod(shape) >= SMALLEST_SHARDED else ():
+        cutters = [[a for a, p in enumerate(placements) if getattr(p, "dim", None) == dim] for dim in range(len(shape))]
+        fitting = [
+            dim
+            for dim, others in enumerate(cutters)
+            if all(other < axis and type(placements[other]) is Shard for other in others)
+            and shape[dim] % math.prod(map(placed.mesh.size, [*others, axis])) == 0
+        ]
+        if placements[axis].is_replicate() and fitting and placed.mesh.size(axis) > 1:
+            placements[axis] = Shard(min(fitting, key=lambda dim: len(cutters[dim])))
+    return Placed(placed.mesh, tuple(placements))
+
+
 class Mesh:
     """The axes of all the DTensors in one graph."""
 
@@ -72,6 +91,9 @@ class Mesh:
         coordinate = device_mesh.get_coordinate()
         self.has_this_rank = coordinate is not None
         self.coordinate: tuple[int, ...] = tuple(coordinate or [0] * device_mesh.ndim)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={ranks}" for name, ranks in zip(self.names, self.ranks, strict=True))
 
     @staticmethod
     def covering(meshes: Iterable[DeviceMesh]) -> "Mesh":

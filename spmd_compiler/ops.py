@@ -22,6 +22,7 @@ _library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_place
 _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
 _library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
+_library.define("seam(Tensor x) -> Tensor")  # where a value enters or leaves a layer that stands for many
 _library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
 
 constrain = torch.ops.spmd.constrain.default
@@ -30,6 +31,7 @@ from_local = torch.ops.spmd.from_local.default
 reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
 suffix_sum = torch.ops.spmd.suffix_sum.default
+seam = torch.ops.spmd.seam.default
 # A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
 # model share their kernels, and the fusion search does not pair up all the readers of a bucket.
 pieces = torch.ops.spmd.pieces.default
@@ -77,6 +79,8 @@ torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_sha
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
 torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
 _library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
+_library.impl("seam", lambda x: x.clone(), "CompositeExplicitAutograd")
+torch.library.register_autograd(seam, lambda ctx, grad: seam(grad))
 for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these
     _library.impl("constrain", lambda x, *_: x.clone(), _device)
     _library.impl("to_local", _refuse_inside_control_flow, _device)

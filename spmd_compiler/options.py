@@ -2,20 +2,32 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch._inductor
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.profiles import PROFILES, Profile
+from spmd_compiler.profiles import Profile, find_profile
 
-OWN_OPTIONS = {"profile": str, "bucket_bytes": int, "keep_gathered_bytes": int, "check_ranks": bool}
+GiB = 1 << 30
+
+OWN_OPTIONS: dict[str, tuple[type, ...]] = {
+    "profile": (str, os.PathLike, Profile),
+    "bucket_bytes": (int,),
+    "keep_gathered_bytes": (int,),
+    "memory_price": (float, int),
+    "recompute": (list, tuple),
+    "check_ranks": (bool,),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     profile: Profile
+    memory_price: float  # seconds for a byte that is saved for backward
+    recompute: tuple[str, ...]  # the names of modules
     check_ranks: bool
     inductor: Mapping[str, Any] | None  # None runs the local graphs without Inductor
 
@@ -23,12 +35,15 @@ class Options:
     def parse(given: Mapping[str, Any], mode: str | None, device_type: str, use_inductor: bool) -> "Options":
         for name, value in given.items():
             _check(name, value)
-        profile = PROFILES[given.get("profile", "cpu" if device_type == "cpu" else "h100")]
         budgets = {name: given[name] for name in ("bucket_bytes", "keep_gathered_bytes") if name in given}
         inductor = torch._inductor.list_mode_options(mode or "default")
         inductor = inductor | {name: value for name, value in given.items() if name not in OWN_OPTIONS}
         return Options(
-            dataclasses.replace(profile, **budgets), given.get("check_ranks", True), inductor if use_inductor else None
+            dataclasses.replace(find_profile(given.get("profile"), device_type), **budgets),
+            given.get("memory_price", 0) / GiB,
+            tuple(given.get("recompute", ())),
+            given.get("check_ranks", True),
+            inductor if use_inductor else None,
         )
 
 
@@ -38,9 +53,9 @@ def _check(name: str, value: Any) -> None:
         if name not in known:
             raise SpmdError(f"unknown option {name!r}{suggestion(name, known)}")
     elif not isinstance(value, OWN_OPTIONS[name]):
-        raise SpmdError(f"the option {name!r} takes a value of type {OWN_OPTIONS[name].__name__}, not {value!r}")
-    elif name == "profile" and value not in PROFILES:
-        raise SpmdError(f"unknown profile {value!r}; the built-in ones are {', '.join(PROFILES)}")
+        raise SpmdError(f"the option {name!r} takes a value of type {OWN_OPTIONS[name][0].__name__}, not {value!r}")
+    elif isinstance(value, int | float) and not value >= 0:
+        raise SpmdError(f"the option {name!r} cannot be {value}")
 
 
 def suggestion(word: str, known: list[str], cutoff: float = 0.6) -> str:

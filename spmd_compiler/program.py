@@ -32,6 +32,9 @@ MEETS_DISTRIBUTED = "spmd_meets_distributed"  # on a plain input: it is taken to
 STRATEGY = "spmd_strategy"
 LAYOUT = "spmd_layout"
 STEP = "spmd_step"  # on a reshard
+LAYER = "spmd_layer"  # in a graph for `plan`: the name of the repeated layer that the node belongs to
+REPEATS = "spmd_repeats"  # in a graph for `plan`: how many layers the node stands for
+UPDATED_LIKE = "spmd_updated_like"  # on one of the two moments in a graph for `plan`: its parameter's name
 BUCKET = "spmd_bucket"  # on the start of a bucket: its channel, and the step of each member
 
 
@@ -43,7 +46,7 @@ class Unpinned(NamedTuple):
 
 
 class Follows(NamedTuple):
-    """An incoming gradient, which is placed like the output with this index."""
+    """An input that is placed like the output with this index: an incoming gradient, or one that `plan` is to place."""
 
     output: int
 
@@ -58,6 +61,7 @@ class Program:
     options: Options
     symbols: Symbols
     fake_mode: FakeTensorMode
+    memos: dict[Any, Any] = dataclasses.field(default_factory=dict)  # shared with copies, so that `plan` solves fast
 
     @property
     def graph(self) -> fx.Graph:
@@ -65,7 +69,12 @@ class Program:
 
     @functools.cached_property
     def cost(self) -> CostModel:
-        return CostModel(self.mesh, self.options.profile, self.symbols)
+        return self.memos.setdefault(CostModel, CostModel(self.mesh, self.options.profile, self.symbols))
+
+    def copy(self) -> "Program":
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {})).meta = dict(self.graph.output_node().meta)
+        return dataclasses.replace(self, module=fx._lazy_graph_module._LazyGraphModule(self.module, graph))
 
     def type_of(self, node: fx.Node) -> TensorType:
         return self.symbols.type_of(node.meta["val"])
@@ -115,6 +124,18 @@ def results(node: fx.Node) -> list[Any]:
 
 def is_getitem(node: fx.Node) -> bool:
     return node.target is operator.getitem
+
+
+def is_view(node: fx.Node) -> bool:
+    return is_getitem(node) or node.target is ops.seam or getattr(node.target, "is_view", False)
+
+
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("autograd_backward")) or node.meta.get("partitioner_tag") == "is_backward"
+
+
+def repeats(node: fx.Node) -> int:
+    return node.meta.get(REPEATS, 1)
 
 
 def is_input_write(node: fx.Node) -> bool:

@@ -41,8 +41,13 @@ def route(shape: Shape, source: Layout, target: Layout) -> tuple[Step, ...]:
     direct = [step for axis in changing if (step := _step(shape, source, axis, target[axis]))]
     # Where every axis waits for another, one of them gives up its state first. Reductions must come anyway.
     clearing = [step for axis in reversed(changing) if source[axis] and (step := _step(shape, source, axis, None))]
-    step = min(direct or clearing, key=lambda step: list(Move).index(step.move))
+    step = min(direct or clearing, key=_preference)
     return (step, *route(shape, step.target, target))
+
+
+def _preference(step: Step) -> tuple[int, int]:
+    """The first axes have the slowest links, so they get the data when it is smallest."""
+    return list(Move).index(step.move), -step.axis if step.move is Move.REDUCE_SCATTER else 0
 
 
 def _step(shape: Shape, source: Layout, axis: int, wanted: State) -> Step | None:

@@ -195,3 +195,19 @@ def test_ops_that_dynamo_cannot_trace_run_on_whole_tensors(mesh):
         return x * torch.allclose(x, y) + torch.equal(x, x) + float(x.sum()), *torch.broadcast_tensors(x[:1, :1], y)
 
     check(mesh, program, (torch.randn(5, 3), Shard(0)), (torch.randn(5, 3), Shard(1)), fullgraph=False)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_graph_break_inside_a_checkpoint(mesh, use_reentrant):
+    def layer(x):
+        x = x.softmax(0) * torch.arange(3)
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    def program(x):
+        for _ in range(2):
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=use_reentrant)
+        return x
+
+    check(mesh, program, (trainable(5, 3), Shard(0)), fullgraph=False)

@@ -76,9 +76,7 @@ def main():
     host_time(mesh)
     seconds = {layers: pass_time(mesh, layers) for layers in (1, 4, 40)}  # the first run only warms up
     baseline = one_device_compile_time(4)
-    print(
-        f"passes on 4 layers: {seconds[4]:.1f} s, {seconds[4] / baseline:.0%} of a cold plain compile ({baseline:.0f} s)"
-    )
+    print(f"passes on 4 layers: {seconds[4]:.1f} s, {seconds[4] / baseline:.0%} of a plain compile ({baseline:.0f} s)")
     print(f"passes on 40 layers: {seconds[40]:.1f} s, {seconds[40] / seconds[4]:.1f}x as long")
 
 

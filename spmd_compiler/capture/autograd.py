@@ -4,7 +4,6 @@ At run time its wrappers get the DTensors themselves. All that they know of them
 """
 
 import collections
-import dataclasses
 import operator
 import re
 from collections.abc import Callable
@@ -132,7 +131,7 @@ class Compilation:
         if self.in_compiled_autograd:
             return f"input {description.idx}", pytree.tree_leaves(self.inputs)[description.idx]
         source = getattr(self.placeholders[description.idx], "_dynamo_source", None)
-        return _readable(source.name) if source else str(description.idx), self.inputs[description.idx]
+        return readable(source.name) if source else str(description.idx), self.inputs[description.idx]
 
     def _demand(self, description: Any) -> Demand:
         if isinstance(description, descriptors.PlainAOTOutput):
@@ -210,7 +209,7 @@ class Compilation:
             return None
         text = [(str(n.target), [a for a in n.args if isinstance(a, float)]) for n in nodes if STEP not in n.meta]
         facts = {
-            "the options": str(self.options.profile),
+            "the options": str((self.options.profile, self.options.memory_price, self.options.recompute)),
             "the program": f"{len(text)} ops with checksum {digest(str(text).encode())}",
         }
         inputs = [n for n in program.graph.find_nodes(op="placeholder") if not isinstance(n.meta.get("desc"), _TOKENS)]
@@ -258,9 +257,7 @@ class Compilation:
     def _compile(self, program: Program, placed: list[Placed | None], saved_from: int, phase: str) -> Boxed:
         if not self.mesh.has_this_rank:
             return without_data(program, placed)
-        graph = fx.Graph()  # compiled autograd may yet inline the original, so it must not be scheduled
-        graph.output(graph.graph_copy(program.graph, {}))
-        program = dataclasses.replace(program, module=fx._lazy_graph_module._LazyGraphModule(program.module, graph))
+        program = program.copy()  # compiled autograd may yet inline the original, so it must not be scheduled
         use_inductor = self.options.inductor is not None
         local = LocalProgram(program, placed, saved_from, inductor.select_decomp_table() if use_inductor else {})
         reporting.record(self.where, phase, local)
@@ -268,7 +265,7 @@ class Compilation:
         return on_dtensors(compiled, local.signature, self.where, None if phase == "backward" else self.check)
 
 
-def _readable(source: str) -> str:
+def readable(source: str) -> str:
     """`L['model']._modules['head']._parameters['weight']` as `model.head.weight`."""
     source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)

@@ -14,10 +14,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch._dynamo import trace_rules
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 _READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "is_nonzero"}
 _RESHAPE_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_"}
@@ -30,6 +31,7 @@ _NEED_NO_PLAN = {
 _DTENSOR_ITSELF = torch.distributed.__path__[0]
 
 _numbers = itertools.count()
+_stock_checkpoint = torch.compiler.disable(checkpoint.__wrapped__)
 
 
 class Fragments:
@@ -55,7 +57,15 @@ class Fragments:
 
         self.stock = DTensor.__torch_function__
         self.torch_function: Any = classmethod(torch_function)
-        for own in (torch_function, self._is_fragment, self._run, self.__enter__, self.__exit__, is_ours):
+        for own in (
+            torch_function,
+            self._is_fragment,
+            self._run,
+            self.__enter__,
+            self.__exit__,
+            self.checkpoint,
+            is_ours,
+        ):
             torch._dynamo.eval_frame.skip_code(own.__code__)
 
     def __enter__(self) -> None:
@@ -68,6 +78,23 @@ class Fragments:
             self.depth -= 1
             if not self.depth:
                 DTensor.__torch_function__ = self.stock
+
+    def checkpoint(self, function: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint that could not be traced turns Dynamo off. Its function gets it back, also when it is rerun."""
+        callback = get_eval_frame_callback()
+
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                before = set_eval_frame(callback)
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    set_eval_frame(before)
+
+        if not (function is not None and self.is_ours(callback)):
+            return _stock_checkpoint(function, *args, **kwargs)
+        torch._dynamo.eval_frame.skip_code(compiled.__code__)
+        return _stock_checkpoint(compiled, *args, **kwargs)
 
     def _is_fragment(self, caller: types.FrameType) -> bool:
         """Not on other threads, under other backends, or in disabled functions."""
@@ -116,13 +143,18 @@ def _compile(function: Callable[..., Any], backend: Callable[..., Any]) -> Calla
 
 @torch.compiler.disable
 def fresh_caller() -> Callable[..., Any]:
-    """Calls its first argument. Its code is new each time, and so has a cache and a recompile budget of its own."""
+    """Calls its first argument."""
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    name = f"call_{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
-    return types.FunctionType(call.__code__.replace(co_name=name), call.__globals__)
+    return with_own_cache(call)
+
+
+def with_own_cache(function: Any) -> Callable[..., Any]:
+    """A copy with new code, and so with a cache and a recompile budget of its own."""
+    name = f"{function.__name__}_{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
+    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
 
 
 def trace_from_own_frame(compiled: Any) -> None:

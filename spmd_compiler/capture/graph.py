@@ -1,5 +1,6 @@
 """Takes a graph from Dynamo: finds what it says about DTensors, and hands it to AOTAutograd."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -15,13 +16,15 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv
+from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.aliases import separate_views
-from spmd_compiler.capture.autograd import Compilation
+from spmd_compiler.capture.autograd import Compilation, readable
 from spmd_compiler.capture.origins import Origin, example, origin_of
 from spmd_compiler.mesh import Mesh
 from spmd_compiler.options import Options
+from spmd_compiler.planning.plans import planned_options
 from spmd_compiler.program import Demand, Unpinned
 from spmd_compiler.sizes import Symbols
 
@@ -38,9 +41,10 @@ def compile_graph(
         return module.forward if inductor is None else compile_fx(module, inputs, config_patches=dict(inductor))
 
     mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
-    options = Options.parse(given, mode, mesh.device_mesh.device_type, use_inductor)
+    options = Options.parse(planned_options(inputs) | dict(given), mode, mesh.device_mesh.device_type, use_inductor)
     for node in nodes:
         _expose_attention_dropout(node)
+    _mark_for_recompute(module.graph, options.recompute)
     demands = _demands(module.graph)
     epilogue = separate_views(module, demands)
     code = InstructionTranslator.current_tx().f_code
@@ -96,6 +100,20 @@ def _guard_multiples(dtensors: list[tuple[torch.Tensor, Origin]]) -> Symbols:
             ):
                 symbols.multiples[size.node.expr] = divisor * FloorDiv(size.node.expr, divisor)
     return symbols
+
+
+def _mark_for_recompute(graph: fx.Graph, names: tuple[str, ...]) -> None:
+    """Leaves on the ops of these modules the tags that `torch.utils.checkpoint` would."""
+
+    @functools.cache
+    def region(source: str) -> int | None:
+        path = "." + readable(source)
+        return next((-1 - index for index, name in enumerate(names) if path.endswith(f".{name}")), None)
+
+    for node in graph.nodes if names else ():
+        for source, _ in node.meta.get("nn_module_stack", {}).values():
+            if node.op != "placeholder" and (number := region(source)):
+                node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": number}
 
 
 def _expose_attention_dropout(node: fx.Node) -> None:

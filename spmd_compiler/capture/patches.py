@@ -15,6 +15,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder, builtin
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
+from torch.utils.checkpoint import checkpoint
 
 from spmd_compiler.capture import api, autograd, guards, origins, whole_step
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
@@ -75,7 +76,12 @@ PATCHES = {
 }
 
 # What Dynamo leaves to eager would run on stock DTensor, which may refuse it.
-DYNAMO_CONFIG = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True, "trace_autograd_ops": True}
+DYNAMO_CONFIG = {
+    "capture_dynamic_output_shape_ops": True,
+    "capture_scalar_outputs": True,
+    "trace_autograd_ops": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # Python's side effects happen once, as without it
+}
 
 
 def install(spmd: Callable, spmd_eager: Callable) -> None:
@@ -101,6 +107,7 @@ def install(spmd: Callable, spmd_eager: Callable) -> None:
 
     fragments = Fragments(spmd_eager, is_ours)
     convert_frame._compile = _around(compile_frame, convert_frame._compile)
+    vars(checkpoint.__wrapped__)["__dynamo_disable"] = fragments.checkpoint  # what its decorator calls
     WrapBackendDebug.backend_ctx_ctor = property(context_of_calls)
     OptimizedModule._initialize = _around(initialize_module, OptimizedModule._initialize)
 

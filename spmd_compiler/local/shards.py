@@ -56,14 +56,15 @@ def _irregular_positions(tile: Tile, placed: Placed, regular: Placed) -> dict[in
     for given, kept in zip(placed.placements, regular.placements, strict=True):
         if given != kept and isinstance(given, Shard | _StridedShard):
             extent = int(tile.evaluate(tile.tensor.shape[given.dim]))
-            index = {position: at for at, position in enumerate(_held_positions(extent, given.dim, regular))}
-            found[given.dim] = [index[position] for position in _held_positions(extent, given.dim, placed)]
+            index = {position: at for at, position in enumerate(held_positions(extent, given.dim, regular))}
+            found[given.dim] = [index[position] for position in held_positions(extent, given.dim, placed)]
     return found
 
 
-def _held_positions(extent: int, dim: int, placed: Placed) -> list[int]:
+def held_positions(extent: int, dim: int, placed: Placed) -> list[int]:
+    """The global positions along `dim` of this rank's local tensor."""
     with _disable_current_modes():
-        positions = torch.arange(extent).view(*[1] * dim, extent)
+        positions = torch.arange(extent, device="cpu").view(*[1] * dim, extent)
         for ranks, rank, each in zip(placed.mesh.shape, placed.mesh.get_coordinate(), placed.placements, strict=True):
             if isinstance(each, Shard | _StridedShard) and each.dim == dim:
                 positions = each._split_tensor(positions, ranks, with_padding=False)[0][rank]

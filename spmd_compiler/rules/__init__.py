@@ -6,6 +6,7 @@ from spmd_compiler.rules import (  # noqa: F401
     attention,
     batched,
     convolution,
+    experts,
     factories,
     flex,
     indexing,
@@ -16,10 +17,10 @@ from spmd_compiler.rules import (  # noqa: F401
     views,
     windows,
 )
-from spmd_compiler.rules.notation import RULES, Rule
+from spmd_compiler.rules.notation import NAMED_RULES, RULES, Rule
 
 
 def rule_of(op: Any, args: tuple, kwargs: dict) -> Rule | None:
-    if op in RULES:
-        return RULES[op](*args, **kwargs)
+    if function := RULES.get(op) or NAMED_RULES.get(op.name()):
+        return function(*args, **kwargs)
     return pointwise.elementwise(*args, **kwargs) if pointwise.is_elementwise(op) else None

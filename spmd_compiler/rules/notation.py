@@ -40,6 +40,7 @@ class Rule:
     even: bool = False  # no padding is harmless
     exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels
+    density: float = 1  # the share of those combinations that is computed
     local: Callable[..., Any] | None = None  # (site, *args, **kwargs), where the op itself is not right on shards
     # Labels along which `local` communicates: how many positions a rank receives, given the number of ranks.
     exchanged: Mapping[str, Callable[[int], Size]] = dataclasses.field(default_factory=dict)
@@ -61,6 +62,7 @@ RuleFunction = Callable[..., Rule | None]
 _Function = TypeVar("_Function", bound=RuleFunction)
 
 RULES: dict[Any, RuleFunction] = {}
+NAMED_RULES: dict[str, RuleFunction] = {}  # for the ops of other libraries, which need not be imported
 
 
 def overloads(op: Any) -> list[Any]:

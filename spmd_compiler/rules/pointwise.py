@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from spmd_compiler import ops
 from spmd_compiler.rules.notation import Rule, rule, rule_for
 from spmd_compiler.sizes import TensorType
 
@@ -38,7 +39,7 @@ def elementwise(*args: Any, **kwargs: Any) -> Rule:
 
 for _op in (aten.alias, aten.clone, aten.detach, aten.neg, aten.lift_fresh_copy, aten._conj, aten._neg_view):
     rule(_op, "... -> ...", linear=(0,))
-for _op in (prims.convert_element_type, prims.view_of):
+for _op in (prims.convert_element_type, prims.view_of, ops.seam):
     rule(_op, "... -> ...", linear=(0,))
 rule(aten.copy.default, "..., ... -> ...", linear=(1,))
 rule(aten.where.self, "..., ..., ... -> ...", linear=((1, 2),))

@@ -1,12 +1,16 @@
 """Checks that all ranks run the same program on the same global arguments, on calls 1, 2, 4, 8 and so on."""
 
 import collections
+import contextlib
 import hashlib
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.mesh import Mesh
@@ -30,19 +34,53 @@ class Agreement:
 
     def __call__(self, args: list[Any]) -> None:
         count = _calls[self.key] = _calls[self.key] + 1
-        if count & (count - 1) == 0:
+        if count & (count - 1) == 0 and not _pipeline_infers_shapes():
             facts = {f"the argument {name}": _describe(args[index]) for index, name in self.arguments.items()}
             require_agreement(self.mesh, facts | self.program, self.where)
 
 
+def _pipeline_infers_shapes() -> bool:
+    """A pipeline stage first runs on uninitialised inputs, which do differ by rank."""
+    return any(frame.f_code.co_name == "_forward_metadata_inference" for frame, _ in traceback.walk_stack(None))
+
+
 def require_agreement(mesh: Mesh, facts: Facts, where: str) -> None:
     """Raises on every rank if any two differ in a fact."""
+    if not mesh.has_this_rank:
+        return
     own = int(digest(repr(list(facts.values())).encode()), 16)
     extremes = torch.tensor([own, -own], device=mesh.device_mesh.device_type)
     for group in mesh.groups:
         dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if extremes.sum().item() != 0:
         raise SpmdError(_first_difference(mesh, facts, where))
+
+
+@contextlib.contextmanager
+def failing_together(mesh: Mesh, where: str) -> Iterator[None]:
+    """If the block, which must not communicate, raises on some ranks, the others raise too instead of waiting."""
+    try:
+        yield
+    except (Exception, CheckpointException) as error:
+        with contextlib.suppress(SpmdError):
+            require_agreement(mesh, {"the outcome": f"the error {str(error)!r}"}, where)
+        raise
+    require_agreement(mesh, {"the outcome": "no error"}, where)
+
+
+@contextlib.contextmanager
+def first_ranks_generator(mesh: Mesh) -> Iterator[None]:
+    """Within the block, torch's default generators are in the first rank's state. Other ranks get their own back."""
+    device_type = mesh.device_mesh.device_type
+    owners = [torch, *([] if device_type == "cpu" else [torch.get_device_module(device_type)])]
+    states = [owner.get_rng_state() for owner in owners]
+    for owner, state in zip(owners, states, strict=True):
+        owner.set_rng_state(distribute_tensor(state.clone(), mesh.device_mesh).to_local().cpu())
+    try:
+        yield
+    finally:
+        for owner, state in zip(owners, states, strict=True) if any(mesh.coordinate) else ():
+            owner.set_rng_state(state)
 
 
 def _first_difference(mesh: Mesh, facts: Facts, where: str) -> str:

@@ -4,6 +4,7 @@ import collections
 
 from spmd_compiler.layout import SUM, Cut, Layout, Pending, State, chunk_cut, is_valid, whole, with_state
 from spmd_compiler.mesh import Mesh
+from spmd_compiler.program import INCOMING_GRADIENT
 from spmd_compiler.sizes import TensorType, is_data_dependent
 from spmd_compiler.solver.factoring import Option
 from spmd_compiler.solver.vertices import Value, Vertex
@@ -20,6 +21,8 @@ def find_options(
     seen: set[tuple[Value, State]] = set()
     queue: collections.deque[tuple[Value, State]] = collections.deque()
 
+    twins = {a: b for vertex in vertices if vertex.twin for a, b in [(vertex, vertex.twin), (vertex.twin, vertex)]}
+
     def reach(value: Value | None, state: State) -> None:
         if value and state and (value, state) not in seen:
             seen.add((value, state))
@@ -28,6 +31,8 @@ def find_options(
     def offer(vertex: Vertex, option: Option) -> None:
         if option not in options[vertex] and len(options[vertex]) < MOST_OPTIONS:
             options[vertex][option] = None
+            if vertex in twins:
+                offer(twins[vertex], option)
             for value, state in zip(vertex.inputs, option.operands, strict=True):
                 reach(value, state if isinstance(state, Cut) else None)  # a sum is never made pending for its own sake
             for made, state in zip(vertex.outputs, option.results, strict=True):
@@ -56,6 +61,10 @@ def find_options(
         elif vertex.strategy.factoring:
             offer(vertex, vertex.strategy.factoring.whole)
             offer(vertex, vertex.strategy.options[axis])
+    for vertex in vertices:
+        if vertex.follows and not vertex.node.meta.get(INCOMING_GRADIENT):  # its cuts have no other source
+            for state in _exit_states(vertex.follows, mesh, axis, set()):
+                reach(vertex.outputs[0], state)
     while queue:
         value, state = queue.popleft()
         if isinstance(state, Cut):

@@ -2,22 +2,23 @@
 
 import collections
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from spmd_compiler.cost import CostModel
-from spmd_compiler.layout import Cut, Layout, cuts, whole
-from spmd_compiler.program import PARAMETER, Program, is_getitem, is_input_write
+from spmd_compiler.layout import Cut, Layout, cuts
+from spmd_compiler.program import Program, is_getitem, is_view, repeats
 from spmd_compiler.routes import route
 from spmd_compiler.sizes import TensorType
+from spmd_compiler.solver import roles
+from spmd_compiler.solver.compute import compute_time, exchanged_bytes
 from spmd_compiler.solver.elimination import Problem
-from spmd_compiler.solver.factoring import Factoring, Strategy
+from spmd_compiler.solver.factoring import Strategy
 from spmd_compiler.solver.vertices import Value, Vertex
 
 IMPOSSIBLE = 1e6  # seconds
-FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
 MOVED_RESULT = 1.05  # rather move the gradient of a result, which may never come, than the result
 CUT_RESULT = 0.01  # latencies; of two equally cheap layouts, a user would rather get the whole tensor
 
@@ -32,14 +33,17 @@ class Choice(NamedTuple):
 class Pricing:
     def __init__(self, program: Program, vertices: list[Vertex]) -> None:
         self.cost, self.vertices = program.cost, vertices
-        self.batch_axes = _batch_axes(vertices)
-        self.bucketed = _bucketed_axes(vertices, self.batch_axes)
-        self._edge = functools.cache(self._edge_costs)
-        self._time = functools.cache(functools.partial(compute_time, self.cost))
+        self.batch_axes = roles.batch_axes(vertices)
+        self.bucketed = roles.bucketed_axes(vertices, roles.before_heavy(vertices), self.batch_axes)
+        self.widened = roles.widened_gradients(vertices)
+        self.memory_price = program.options.memory_price
+        self.saved = roles.saved_values(vertices) if self.memory_price else set()
+        self._edge = program.memos.setdefault(_edge_costs, functools.cache(functools.partial(_edge_costs, self.cost)))
+        self._time = program.memos.setdefault(_op_time, functools.cache(functools.partial(_op_time, self.cost)))
 
     def problem(self, strategies: dict[Vertex, list[Strategy]]) -> tuple[Problem, list[list[Choice]]]:
         problem, choices = Problem(), {vertex: self._choices(vertex, strategies) for vertex in self.vertices}
-        variables = {v: problem.add_variable([self._own_cost(v, c) for c in choices[v]]) for v in self.vertices}
+        variables = {v: problem.add_variable(self._own_costs(v, choices[v])) for v in self.vertices}
         for vertex in self.vertices:
             for slot, value in enumerate(vertex.inputs):
                 held = tuple((c.strategy.results[value.index], c.shared) for c in choices[value.producer])
@@ -47,10 +51,15 @@ class Pricing:
                 if is_getitem(vertex.node):  # it names a result, and so cannot differ from it
                     costs = IMPOSSIBLE * np.array([[have != want for want in wanted] for have, _ in held])
                 else:
-                    costs = self._edge(value.tensor, held, wanted, self.bucketed[value])
-                problem.add_edge(
-                    variables[value.producer], variables[vertex], costs * MOVED_RESULT if vertex.freedom else costs
-                )
+                    price = self.memory_price * (is_view(vertex.node) and vertex.outputs[0] in self.saved)
+                    costs = self._edge(self._sent_as(value), held, wanted, self.bucketed[value], price)
+                    costs = costs * self.weight(value, vertex)
+                problem.add_edge(variables[value.producer], variables[vertex], costs)
+            if vertex.twin:
+                differ = [
+                    [a.strategy.results != b.strategy.results for b in choices[vertex]] for a in choices[vertex.twin]
+                ]
+                problem.add_edge(variables[vertex.twin], variables[vertex], IMPOSSIBLE * np.array(differ))
             if vertex.follows:
                 results = [[isinstance(s, Cut) and s for s in c.strategy.operands[0]] for c in choices[vertex.follows]]
                 own = [[isinstance(s, Cut) and s for s in c.strategy.results[0]] for c in choices[vertex]]
@@ -78,103 +87,49 @@ class Pricing:
                     ]
         return choices
 
-    def _own_cost(self, vertex: Vertex, choice: Choice) -> float:
-        strategy = choice.strategy
+    def weight(self, value: Value, reader: Vertex) -> float:
+        """How much a change of layout on the way from `value` to `reader` counts."""
+        if reader.node.op == "output":
+            return repeats(value.producer.node) * (MOVED_RESULT if reader.freedom else 1)
+        return min(repeats(value.producer.node), repeats(reader.node))
+
+    def _own_costs(self, vertex: Vertex, choices: list[Choice]) -> list[float]:
         if vertex.freedom:
-            return sum(CUT_RESULT * self.cost.links[axis].latency for axis, _ in cuts(strategy.operands[0]))
-        is_view = is_getitem(vertex.node) or getattr(vertex.node.target, "is_view", False)
-        time = self._time(strategy, is_view) if strategy.factoring else 0.0
-        if choice.shared and (value := vertex.outputs[0]):
-            time += self.cost.reshard_time(value.tensor, strategy.results[0], choice.shared, self.bucketed[value])
-        return time
+            layouts = [choice.strategy.operands[0] for choice in choices]
+            return [sum(CUT_RESULT * self.cost.links[axis].latency for axis, _ in cuts(x)) for x in layouts]
+        view, count, costs = is_view(vertex.node), repeats(vertex.node), []
+        saved = [x for x in vertex.outputs if x and x in self.saved and vertex.node.op == "call_function" and not view]
+        for strategy, shared in choices:
+            kept = sum(self.cost.local_bytes(value.tensor, strategy.results[value.index]) for value in saved)
+            costs.append(count * (self._time(strategy, view) + self.memory_price * kept))
+            if shared and (value := vertex.outputs[0]):
+                once = self.cost.reshard_time(self._sent_as(value), strategy.results[0], shared, self.bucketed[value])
+                costs[-1] += once * max(self.weight(value, reader) for reader, _ in value.readers)
+        return costs
 
-    def _edge_costs(
-        self,
-        tensor: TensorType,
-        held: tuple[tuple[Layout, Layout | None], ...],
-        wanted: tuple[Layout, ...],
-        bucketed: frozenset[int],
-    ) -> np.ndarray:
-        def time(sources: tuple[Layout, Layout | None], target: Layout) -> float:
-            return min(self.cost.reshard_time(tensor, source, target, bucketed) for source in sources if source)
-
-        return np.array([[time(sources, target) for target in wanted] for sources in held])
+    def _sent_as(self, value: Value) -> TensorType:
+        """Gradients are to be summed in float32, so sending one before it is widened is made to look dearer."""
+        return value.tensor._replace(dtype=torch.complex128) if value in self.widened else value.tensor
 
 
-def compute_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
-    factoring = strategy.factoring
-    assert factoring
-    layouts = strategy.operands + strategy.results
-    time = sum(cost.message_time(axis, sent) for axis, sent in exchanged_bytes(cost, strategy).items())
-    if not is_view:
-        touched = sum(cost.local_bytes(x, layout) for x, layout in zip(factoring.tensors, layouts, strict=True) if x)
-        time += cost.memory_time(FUSED_TRAFFIC * touched)
-    if factoring.rule.contraction and (first := factoring.tensors[0]):
-        time += cost.arithmetic_time(_flops(cost, factoring, strategy), first.dtype.itemsize)
-    return time
+def _op_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
+    exchanges = sum(cost.message_time(*each) for each in exchanged_bytes(cost, strategy).items())
+    return exchanges + compute_time(cost, strategy, is_view)
 
 
-def exchanged_bytes(cost: CostModel, strategy: Strategy) -> dict[int, int]:
-    """What an op that communicates by itself receives, by mesh axis."""
-    sent, layouts = {}, strategy.operands + strategy.results
-    for axis in strategy.exchanging_axes:
-        factoring, cut = strategy.factoring, strategy.options[axis].cut
-        assert factoring and cut
-        index = next(i for i, spans in enumerate(factoring.spans) if cut.label in spans)
-        tensor, dim = factoring.tensors[index], factoring.spans[index][cut.label].dim
-        assert tensor
-        if rows := cost.estimate(factoring.rule.exchanged[cut.label](cost.ranks[axis])):
-            sent[axis] = rows * cost.row_bytes(tensor, layouts[index], dim)
-    return sent
-
-
-def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
-    """Unlabelled dims, such as a kernel's or a head's width, count through the operand that has the most."""
-    sizes = {label: cost.estimate(span.size) for spans in factoring.spans for label, span in spans.items()}
-    unlabelled = max(
-        cost.local_bytes(x, whole(cost.ranks))
-        / x.dtype.itemsize
-        / max(math.prod(cost.estimate(span.size) for span in spans.values()), 1)
-        for x, spans in zip(factoring.tensors, factoring.spans, strict=True)
-        if x
-    )
-    share = 1.0
-    for ranks, option in zip(cost.ranks, strategy.options, strict=True):
-        if option.cut:
-            size = max(cost.estimate(option.cut.size or sizes[option.cut.label]), 1)
-            share *= math.ceil(size / ranks) / size
-    return 2 * math.prod(sizes.values()) * unlabelled * share
-
-
-def _batch_axes(vertices: list[Vertex]) -> frozenset[int]:
-    written = {vertex.node.args[0] for vertex in vertices if is_input_write(vertex.node)}
-    return frozenset(
-        axis
-        for vertex in vertices
-        if vertex.node.op == "placeholder" and not vertex.node.meta.get(PARAMETER) and vertex.node not in written
-        for axis, cut in cuts(vertex.strategy.results[0])
-        if cut.dim == 0
-    )
-
-
-def _bucketed_axes(vertices: list[Vertex], batch_axes: frozenset[int]) -> dict[Value, frozenset[int]]:
-    """The axes along which a value's collectives can wait for a bucket, and so pay little latency.
-
-    That holds after the last heavy op, for gradients, and before the first, for weights. Weights get it only along axes
-    that cut the batch. Along the others the user split the model, and does not want it gathered to save latency.
-    """
-    after_heavy: set[Vertex] = set()
-    for vertex in vertices:
-        if vertex.strategy.is_heavy or any(value.producer in after_heavy for value in vertex.inputs):
-            after_heavy.add(vertex)
-    before_heavy: set[Value] = set()
-    for vertex in reversed(vertices):
-        if vertex.strategy.is_heavy or any(value in before_heavy for value in vertex.outputs):
-            before_heavy.update(vertex.inputs)
-    all_axes = frozenset(range(len(vertices[0].strategy.options)))
-    return {
-        value: all_axes if value not in before_heavy else frozenset() if vertex in after_heavy else batch_axes
-        for vertex in vertices
-        for value in vertex.outputs
-        if value
-    }
+def _edge_costs(
+    cost: CostModel,
+    tensor: TensorType,
+    held: tuple[tuple[Layout, Layout | None], ...],
+    wanted: tuple[Layout, ...],
+    bucketed: frozenset[int],
+    memory_price: float,
+) -> np.ndarray:
+    """A `memory_price` says that the value stays alive until backward in the layout that is wanted."""
+    sources = {source for pair in held for source in pair if source}
+    times = {s: np.array([cost.reshard_time(tensor, s, target, bucketed) for target in wanted]) for s in sources}
+    costs = np.array([np.minimum(times[own], times[shared]) if shared else times[own] for own, shared in held])
+    if memory_price:
+        before, after = ([cost.local_bytes(tensor, x) for x in each] for each in ([own for own, _ in held], wanted))
+        costs += memory_price * -np.subtract.outer(before, after).clip(max=0)
+    return costs

@@ -13,10 +13,12 @@ from spmd_compiler.mesh import Placed
 from spmd_compiler.program import (
     DEMANDS,
     DISTRIBUTED,
+    LAYER,
     PLACED,
     Follows,
     Program,
     Unpinned,
+    is_backward,
     is_getitem,
     is_input_write,
     is_random,
@@ -48,7 +50,8 @@ class Vertex:
     inputs: list[Value]
     strategy: Strategy
     freedom: Unpinned | None = None  # on a result of the graph
-    follows: "Vertex | None" = None  # on an incoming gradient: the result whose layout it shares
+    follows: "Vertex | None" = None  # on an input: the result whose layout it shares
+    twin: "Vertex | None" = None  # on a seam: the one at the other end of the layer, whose layout it shares
     outputs: list[Value | None] = dataclasses.field(default_factory=list)
 
 
@@ -93,6 +96,10 @@ def build_vertices(program: Program) -> list[Vertex]:
     for node in program.graph.find_nodes(op="placeholder"):
         if isinstance(follows := node.meta.get(PLACED), Follows):
             by_node[node].follows = exits[follows.output]
+    first_seams: dict[Any, Vertex] = {}
+    for node in program.graph.find_nodes(op="call_function", target=ops.seam):
+        first = first_seams.setdefault((node.meta[LAYER], is_backward(node)), by_node[node])
+        by_node[node].twin = None if first.node is node else first
     return vertices
 
 
@@ -129,7 +136,7 @@ class _Factorings:
 
     def __init__(self, program: Program) -> None:
         self.symbols = program.symbols
-        self.known: dict[Any, Factoring | None] = {}
+        self.known: dict[Any, Factoring | None] = program.memos.setdefault(Factoring, {})
 
     def of(self, node: fx.Node, inputs: list[TensorType], made: list[TensorType | None]) -> Factoring | None:
         if node.op != "call_function" or not node.meta.get(DISTRIBUTED) or not any(made):

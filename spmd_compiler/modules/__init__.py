@@ -1,0 +1,1 @@
+"""What a job does with its `nn.Module` outside compiled code: place it, fill it, and generate with it."""

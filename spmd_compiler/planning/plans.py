@@ -1,0 +1,118 @@
+"""A plan, its file, and how it reaches the compiler."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from spmd_compiler import stored
+from spmd_compiler.errors import SpmdError
+from spmd_compiler.options import Options
+from spmd_compiler.profiles import Profile
+from spmd_compiler.report import Report
+from spmd_compiler.report.text import size_text, time_text
+
+Placements = tuple[Placement, ...]
+
+_TAG = "_spmd_plan"  # on a parameter: the plan's options, and the placements of its optimizer state
+
+
+@dataclasses.dataclass
+class Plan:
+    mesh: dict[str, int]
+    shapes: dict[str, tuple[int, ...]]  # of the parameters
+    parameters: dict[str, Placements]
+    state: dict[str, Placements]  # of each parameter's optimizer state
+    inputs: dict[str, Placements]
+    options: dict[str, Any]  # for the backend
+    seconds: float  # predicted, for a step
+    peak_bytes: int  # predicted, on one rank
+    report: Report | None = dataclasses.field(default=None, compare=False, repr=False)  # not saved
+
+    def save(self, path: str | os.PathLike) -> None:
+        def dims(placements: Placements) -> dict[str, int]:
+            return {axis: p.dim for axis, p in zip(self.mesh, placements, strict=True) if isinstance(p, Shard)}
+
+        parameters = {
+            name: {"shape": shape, "layout": dims(self.parameters[name]), "state": dims(self.state[name])}
+            for name, shape in self.shapes.items()
+        }
+        content = {
+            "mesh": list(self.mesh.items()),
+            "predicted": {"seconds": self.seconds, "peak_bytes": self.peak_bytes},
+            "options": self.options | {"profile": dataclasses.asdict(self.options["profile"])},
+            "inputs": {name: dims(placements) for name, placements in self.inputs.items()},
+            "parameters": parameters,
+        }
+        stored.write(path, "plan", content)
+
+    @staticmethod
+    def load(path: str | os.PathLike) -> "Plan":
+        with stored.reading(path, "plan") as content:
+            mesh, entries = dict(content["mesh"]), content["parameters"].items()
+
+            def placements(dims: dict[str, int], ndim: float = math.inf) -> Placements:
+                if not all(axis in mesh and type(dim) is int and 0 <= dim < ndim for axis, dim in dims.items()):
+                    raise ValueError(f"the layout {dims} names a mesh dimension or a dim that does not exist")
+                return tuple(Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh)
+
+            options = content["options"] | {"profile": Profile.from_dict(content["options"]["profile"])}
+            try:
+                Options.parse(options, None, "cpu", False)
+            except SpmdError as error:
+                raise ValueError(error) from None
+            return Plan(
+                mesh,
+                {name: tuple(entry["shape"]) for name, entry in entries},
+                {name: placements(entry["layout"], len(entry["shape"])) for name, entry in entries},
+                {name: placements(entry["state"], len(entry["shape"])) for name, entry in entries},
+                {name: placements(dims) for name, dims in content["inputs"].items()},
+                options,
+                float(content["predicted"]["seconds"]),
+                int(content["predicted"]["peak_bytes"]),
+            )
+
+    def check_fits(self, module: nn.Module, mesh: DeviceMesh) -> None:
+        names = tuple(self.mesh) if mesh.mesh_dim_names is None else mesh.mesh_dim_names
+        if (tuple(mesh.shape), tuple(names)) != (tuple(self.mesh.values()), tuple(self.mesh)):
+            given = dict(zip(names, mesh.shape, strict=True)) if mesh.mesh_dim_names else list(mesh.shape)
+            raise SpmdError(f"the plan is for the mesh {self.mesh}, not for {given}")
+        shapes = {name: tuple(x.shape) for name, x in module.named_parameters()}
+        for name in shapes | self.shapes:
+            if shapes.get(name) != self.shapes.get(name):
+                planned, found = (list(each[name]) if name in each else "absent" for each in (self.shapes, shapes))
+                raise SpmdError(f"the plan is for another model: {name} is {planned} in it, and {found} here")
+
+    def attach(self, module: nn.Module) -> None:
+        """So that whatever is compiled on these parameters keeps to the budget."""
+        for name, parameter in module.named_parameters():
+            setattr(parameter, _TAG, (self.options, self.state[name]))
+
+    def __str__(self) -> str:
+        lines = [f"Predicted: {time_text(self.seconds)} a step, {size_text(self.peak_bytes)} on each rank"]
+        total = max(sum(map(math.prod, self.shapes.values())), 1)
+        for axis, (name, ranks) in enumerate(self.mesh.items()):
+            cut = [f"dim {p[axis].dim} of {key}" for key, p in self.inputs.items() if isinstance(p[axis], Shard)]
+            weights, state = (
+                sum(math.prod(self.shapes[key]) for key, p in each.items() if p[axis].is_shard()) / total
+                for each in (self.parameters, self.state)
+            )
+            inputs = cut[0] if cut else "no input"
+            lines.append(f"  {name}={ranks} cuts {inputs}, {weights:.0%} of the weights and {state:.0%} of their state")
+        if layers := self.options["recompute"]:
+            lines.append(f"  {len(layers)} layers are recomputed in backward")
+        return "\n".join(lines)
+
+
+def planned_options(inputs: Iterable[Any]) -> dict[str, Any]:
+    return next((getattr(x, _TAG)[0] for x in inputs if isinstance(x, torch.Tensor) and hasattr(x, _TAG)), {})
+
+
+def planned_state(parameter: torch.Tensor) -> Placements | None:
+    return getattr(parameter, _TAG, (None, None))[1]

@@ -1,0 +1,142 @@
+"""Searches one mesh for the fastest training step that fits a memory budget."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from spmd_compiler.capture.training_step import TrainingStep
+from spmd_compiler.mesh import Mesh, Placed, cut_further
+from spmd_compiler.options import Options
+from spmd_compiler.planning.division import Division, divide
+from spmd_compiler.planning.trial import Layouts, Trial
+from spmd_compiler.program import NAME, PARAMETER, Program, repeats
+from spmd_compiler.report import GraphReport
+from spmd_compiler.report.memory import STATE, WEIGHTS
+from spmd_compiler.sizes import Symbols
+
+CLOSE_ENOUGH = 1.05  # a division of the work that is this near to the best is also tried
+PRICE = 1.0  # with memory short, saving the whole budget for backward counts as much as this many steps
+
+
+class Outcome(NamedTuple):
+    trial: Trial
+    report: GraphReport
+    keep_gathered_bytes: int
+    recomputed: list[str]
+    seconds: float
+    peak_bytes: int
+
+
+class Search:
+    def __init__(
+        self,
+        step: TrainingStep,
+        mesh: Mesh,
+        options: Options,
+        pins: Division,
+        budget: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self.step, self.mesh, self.pins, self.budget, self.say = step, mesh, pins, budget, say
+        self.program = Program(step.module, mesh, options, Symbols(), step.fake_mode)
+        self.layers = [name for names in step.layers.values() for name in names]
+        placeholders = step.module.graph.find_nodes(op="placeholder")
+        self.parameters = {node.meta[NAME]: node for node in placeholders if node.meta.get(PARAMETER)}
+        self.outcomes: list[Outcome] = []
+
+    def run(self) -> list[Outcome]:
+        """All that was tried. If none fits, the smallest that this search can reach is among them."""
+        candidates = sorted(self._layouts(), key=self._resident_bytes)
+        for index, layouts in enumerate(candidates):
+            smallest = min((outcome.peak_bytes for outcome in self.outcomes), default=math.inf)
+            if self._resident_bytes(layouts) <= max(self.budget, smallest):
+                self.say(f"{self.mesh}: trying storage {index + 1} of {len(candidates)}")
+                self._economise(layouts)
+        return self.outcomes
+
+    def _layouts(self) -> list[Layouts]:
+        axes, divisions, found = list(range(len(self.mesh.ranks))), [], []
+        for first in [axis for axis in axes if self.mesh.ranks[axis] > 1] or [0]:
+            self.say(f"{self.mesh}: dividing the work, from {self.mesh.names[first]} on")
+            order = [first, *axes[:first], *axes[first + 1 :]]
+            divisions.append(divide(self.program.copy(), self.step.trained, self.pins, order))
+        for division in divisions:
+            if division.seconds <= CLOSE_ENOUGH * min(each.seconds for each in divisions):
+                found += self._storages(division, self.program.cost.links)
+        return [layouts for index, layouts in enumerate(found) if layouts not in found[:index]]
+
+    def _storages(self, division: Division, links: list) -> Iterator[Layouts]:
+        """From weights that are stored as they are used, through hybrid sharding over the fastest links, to full."""
+        data_axes = {axis for each in division.inputs.values() for axis, p in enumerate(each) if p.is_shard()}
+        by_speed = sorted(range(len(links)), key=lambda axis: (-links[axis].bandwidth, -axis))
+
+        def further(name: str, axes: set[int]) -> tuple:
+            placed = Placed(self.mesh.device_mesh, division.parameters[name])
+            return cut_further(placed, self.parameters[name].meta["val"].shape, axes).placements
+
+        for count in range(len(links) + 1):
+            stored = {
+                name: self.pins.parameters.get(name) or further(name, {*by_speed[:count]}) for name in self.parameters
+            }
+            state = {
+                name: cut_further(
+                    Placed(self.mesh.device_mesh, stored[name]), node.meta["val"].shape, data_axes
+                ).placements
+                for name, node in self.parameters.items()
+            }
+            yield Layouts(stored, state, division.inputs)
+
+    def _resident_bytes(self, layouts: Layouts) -> int:
+        """Weights, gradients and moments: a bound on the peak that needs no solving."""
+
+        def held(name: str, placements: tuple) -> int:
+            node, ranks = self.parameters[name], self.mesh.ranks
+            shards = math.prod(count for count, p in zip(ranks, placements, strict=True) if p.is_shard())
+            return node.meta["val"].nbytes * repeats(node) // shards
+
+        weights = sum(held(*each) for each in layouts.parameters.items())
+        return weights + 3 * sum(held(name, layouts.state[name]) for name in self.step.trained)
+
+    def _economise(self, layouts: Layouts) -> None:
+        """Tries dearer ways to save memory until one fits: a price on what is saved, and then recomputation."""
+        free = Trial(self.step, self.program, layouts, False)
+        if self._record(free) or not self.step.trained:
+            return
+        if any(self._fits(outcome) and outcome.seconds <= free.leanest.compute_seconds for outcome in self.outcomes):
+            return
+        # The price follows from the layouts and not from the budget, so that a budget that is reported to fit does.
+        movable = max(free.leanest.peak_bytes - sum(free.leanest.peak_usage[kind] for kind in (WEIGHTS, STATE)), 1)
+        options = dataclasses.replace(self.program.options, memory_price=PRICE * free.leanest.seconds / movable)
+        priced = dataclasses.replace(self.program, options=options)
+        thrifty = Trial(self.step, priced, layouts, False)
+        self._record(thrifty)
+        for program, keeping in [(self.program, free), (priced, thrifty)] if self.layers else []:
+            if keeping.leanest.peak_bytes > self.budget:
+                self._record(Trial(self.step, program, layouts, True), keeping.leanest)
+
+    def _fits(self, outcome: Outcome) -> bool:
+        return outcome.peak_bytes <= self.budget
+
+    def _record(self, trial: Trial, keeping: GraphReport | None = None) -> bool:
+        """Spends what memory is left on recomputing fewer layers than all, or else on gathering less often."""
+        lean, layers = trial.leanest, self.layers if keeping else []
+        outcome, spare = Outcome(trial, lean, 0, layers, lean.seconds, lean.peak_bytes), self.budget - lean.peak_bytes
+        if spare > 0 and keeping and len(self.step.layers) == 1:
+            kept = int(len(layers) * spare / (keeping.peak_bytes - lean.peak_bytes))
+            share = kept / len(layers)
+            outcome = outcome._replace(
+                recomputed=layers[: len(layers) - kept],
+                seconds=lean.seconds + share * (keeping.seconds - lean.seconds),
+                peak_bytes=int(lean.peak_bytes + share * (keeping.peak_bytes - lean.peak_bytes)),
+            )
+        elif spare > 0 and not keeping:
+            keep = int(min(spare, self._resident_bytes(self._replicated())))
+            if (report := trial.report(keep)).peak_bytes <= self.budget and report.seconds < lean.seconds:
+                outcome = Outcome(trial, report, keep, [], report.seconds, report.peak_bytes)
+        self.outcomes.append(outcome)
+        return self._fits(outcome)
+
+    def _replicated(self) -> Layouts:
+        everywhere = dict.fromkeys(self.parameters, Placed.replicated(self.mesh.device_mesh).placements)
+        return Layouts(everywhere, everywhere, {})

@@ -1,0 +1,75 @@
+"""What a report holds. All of it is plain data."""
+
+import dataclasses
+from typing import NamedTuple
+
+
+class Transfer(NamedTuple):
+    kind: str
+    axis: str
+    tensor: str  # with its layout before the transfer
+    cause: str  # the op that needs it
+    line: str
+    sent_bytes: int
+    seconds: float  # predicted, with its share of the collective's latency
+    repeats: int = 1  # in a plan, one layer stands for all that are like it; the two figures above cover them all
+
+
+class Collective(NamedTuple):
+    transfers: list[Transfer]
+
+    @property
+    def seconds(self) -> float:
+        return sum(transfer.seconds for transfer in self.transfers)
+
+    @property
+    def repeats(self) -> int:
+        return max(transfer.repeats for transfer in self.transfers)
+
+
+class Event(NamedTuple):
+    """An op or a collective, in the order in which they run."""
+
+    name: str
+    axis: str | None  # None: compute
+    line: str
+    seconds: float
+    usage: dict[str, int]  # bytes of memory by kind
+
+
+@dataclasses.dataclass
+class GraphReport:
+    title: str
+    inputs: dict[str, str]
+    collectives: list[Collective]
+    fallbacks: list[tuple[str, str]]  # ops without a rule that ran on gathered operands, and their lines
+    events: list[Event]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [transfer for collective in self.collectives for transfer in collective.transfers]
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(transfer.sent_bytes for transfer in self.transfers)
+
+    @property
+    def compute_seconds(self) -> float:
+        return sum(event.seconds for event in self.events if event.axis is None)
+
+    @property
+    def communication_seconds(self) -> float:
+        return sum(collective.seconds for collective in self.collectives)
+
+    @property
+    def seconds(self) -> float:
+        """With no credit for overlap."""
+        return self.compute_seconds + self.communication_seconds
+
+    @property
+    def peak_usage(self) -> dict[str, int]:
+        return max((event.usage for event in self.events), key=lambda usage: sum(usage.values()))
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.peak_usage.values())

@@ -1,0 +1,69 @@
+"""The part that a value plays in a training step, as far as it changes what the value costs."""
+
+import torch
+
+from spmd_compiler.layout import cuts
+from spmd_compiler.program import PARAMETER, is_backward, is_input_write, is_view
+from spmd_compiler.solver.vertices import Value, Vertex
+
+
+def batch_axes(vertices: list[Vertex]) -> frozenset[int]:
+    written = {vertex.node.args[0] for vertex in vertices if is_input_write(vertex.node)}
+    return frozenset(
+        axis
+        for vertex in vertices
+        if vertex.node.op == "placeholder" and not vertex.node.meta.get(PARAMETER) and vertex.node not in written
+        for axis, cut in cuts(vertex.strategy.results[0])
+        if cut.dim == 0
+    )
+
+
+def before_heavy(vertices: list[Vertex]) -> set[Value]:
+    """The values that a heavy op waits for."""
+    found: set[Value] = set()
+    for vertex in reversed(vertices):
+        if vertex.strategy.is_heavy or any(value in found for value in vertex.outputs):
+            found.update(vertex.inputs)
+    return found
+
+
+def bucketed_axes(vertices: list[Vertex], urgent: set[Value], batch: frozenset[int]) -> dict[Value, frozenset[int]]:
+    """The axes along which a value's collectives can wait for a bucket, and so pay little latency.
+
+    That holds after the last heavy op, for gradients, and before the first, for weights. Weights get it only along axes
+    that cut the batch. Along the others the user split the model, and does not want it gathered to save latency.
+    """
+    after_heavy: set[Vertex] = set()
+    for vertex in vertices:
+        if vertex.strategy.is_heavy or any(value.producer in after_heavy for value in vertex.inputs):
+            after_heavy.add(vertex)
+    all_axes = frozenset(range(len(vertices[0].strategy.options)))
+    return {
+        value: all_axes if value not in urgent else frozenset() if vertex in after_heavy else batch
+        for vertex in vertices
+        for value in vertex.outputs
+        if value
+    }
+
+
+def widened_gradients(vertices: list[Vertex]) -> set[Value]:
+    """The 16-bit values on their way to becoming the gradient of a float32 weight."""
+    urgent, found = before_heavy(vertices), set[Value]()
+    for vertex in reversed(vertices):
+        factoring, result = vertex.strategy.factoring, vertex.outputs[0] if vertex.outputs else None
+        if result and factoring and factoring.linear_options and not vertex.strategy.is_heavy:
+            widens = result.tensor.dtype is torch.float32 and result not in urgent and is_backward(vertex.node)
+            if widens or result in found:
+                found.update(
+                    x for x in vertex.inputs if x.tensor.dtype in (torch.bfloat16, torch.float16) and x not in urgent
+                )
+    return found
+
+
+def saved_values(vertices: list[Vertex]) -> set[Value]:
+    """What forward makes and backward reads, itself or through a view."""
+    found: set[Value] = set()
+    for vertex in reversed(vertices):
+        if is_backward(vertex.node) or (is_view(vertex.node) and vertex.outputs[0] in found):
+            found.update(value for value in vertex.inputs if not is_backward(value.producer.node))
+    return found
