@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.inductor_prims import force_stride_order
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._sympy.interp import sympy_interp
@@ -24,6 +25,7 @@ from spmd_compiler.program import (
     DISTRIBUTED,
     SIZE_QUERIES,
     STEP,
+    STORED,
     STRATEGY,
     Program,
     communicates,
@@ -133,7 +135,12 @@ class Lowering(fx.Interpreter):
         if target is start_bucket:
             return self._start(node, args[0])
         if communicates(node):
-            return args[0](args[1])
+            x = args[0](args[1])
+            return (
+                force_stride_order(x, x.stride())
+                if node.meta[STORED] and self.program.options.inductor is not None
+                else x
+            )
         if target is ops.reshard:
             return self._step(node, node.meta[STEP]).apply(args[0])
         if target is regroup:

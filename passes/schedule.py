@@ -16,6 +16,7 @@ from spmd_compiler.local.collectives import NATIVE_DTYPES
 from spmd_compiler.program import (
     BUCKET,
     STEP,
+    STORED,
     Program,
     communicates,
     is_heavy,
@@ -25,6 +26,8 @@ from spmd_compiler.program import (
     start_bucket,
 )
 from spmd_compiler.routes import Move
+
+SMALLEST_STORED = 1 << 18  # bytes
 
 
 class Channel(NamedTuple):
@@ -165,8 +168,14 @@ class _Scheduler:
         self.done.add(start)
         for index, member in enumerate(members):
             member.args = (start, index)
+            member.meta[STORED] = self._is_gradient(member)
             self.in_flight[member] = members
         return members
+
+    def _is_gradient(self, node: fx.Node) -> bool:
+        """A large sum that nothing waits for. Fused into the update, it would keep all its terms alive until then."""
+        reduces = node.meta[STEP].move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+        return reduces and node not in self.urgent and self.size[node] > SMALLEST_STORED
 
     def _finish(self, members: list[fx.Node]) -> None:
         for member in members:

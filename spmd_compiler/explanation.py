@@ -18,7 +18,7 @@ def explain(
     name = getattr(function, "__name__", type(function).__name__)
     return Report(
         [
-            report_on(each.local.program, f"{name if each.where.startswith('call_') else each.where}: {each.phase}")
+            report_on(each.local.program, f"{name if each.where.startswith('call ') else each.where}: {each.phase}")
             for each in plans_of(function, args, kwargs, options or {})
         ]
     )

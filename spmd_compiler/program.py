@@ -35,6 +35,7 @@ STEP = "spmd_step"  # on a reshard
 LAYER = "spmd_layer"  # in a graph for `plan`: the name of the repeated layer that the node belongs to
 REPEATS = "spmd_repeats"  # in a graph for `plan`: how many layers the node stands for
 UPDATED_LIKE = "spmd_updated_like"  # on one of the two moments in a graph for `plan`: its parameter's name
+STORED = "spmd_stored"  # on a reshard: its result goes to memory at once, so that its terms can be freed
 BUCKET = "spmd_bucket"  # on the start of a bucket: its channel, and the step of each member
 
 

@@ -10,7 +10,7 @@ STEPS = {
     "add": lambda x, y, dim, k: x + y * k,
     "mul": lambda x, y, dim, k: x * y.tanh(),
     "where": lambda x, y, dim, k: torch.where(y.detach().cos() > 0.3, x, y),
-    "sum": lambda x, y, dim, k: x.sum(dim, keepdim=k % 2 or x.ndim == 1) / 2,
+    "sum": lambda x, y, dim, k: x.sum(dim, keepdim=k % 2 == 1 or x.ndim == 1) / 2,
     "mean": lambda x, y, dim, k: x - x.mean(dim, keepdim=True),
     "logsumexp": lambda x, y, dim, k: x.logsumexp(dim, keepdim=True) + y,
     "softmax": lambda x, y, dim, k: x.softmax(dim),

@@ -38,7 +38,7 @@ def on_ranks(*shape):
     return decorate
 
 
-def run(shape, body, **kwargs):
+def run(shape, body, /, **kwargs):
     """Each rank's result of `body(mesh, **kwargs)`."""
     count = math.prod(shape)
     pool = _pools.pop(count, None) or Pool(count)

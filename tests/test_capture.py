@@ -129,7 +129,7 @@ def test_local_strides_need_not_match_the_global_ones(mesh):
 
 def uses_every_patch(mesh):
     weight = torch.nn.Parameter(spread(torch.randn(4, 4), mesh, Shard(0)))
-    optimizer = torch.optim.SGD([weight], momentum=0.9)
+    optimizer = torch.optim.Adam([weight])
 
     torch._dynamo.mark_static_address(weight, guard=True)
 
@@ -145,10 +145,10 @@ def uses_every_patch(mesh):
 
     step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=False)
     with reporting.watching() as graphs:
-        for rows in (7, 7, 7, 7, 8):  # rank 0 holds 4 of them either way
-            optimizer.param_groups[0]["lr"] /= 2
+        for rows, rate in [(7, 0.1), (7, 0.1), (7, 0.05), (7, 0.02), (8, 0.01)]:  # rank 0 holds 4 rows either way
+            optimizer.param_groups[0]["lr"] = rate
             assert step(spread(torch.randn(rows, 4), mesh, Shard(0))).placements == (Replicate(),)
-    assert len(graphs) == 3 and optimizer.state
+    assert len(graphs) == 2 and optimizer.state
     x = spread(torch.zeros(4, 6), mesh, Shard(1))
     torch.compile(lambda whole, row: whole + row.add_(1), backend="spmd_eager")(x, x[2])
     assert x.to_local()[:, 0].tolist() == [0, 0, 1, 0]
@@ -211,3 +211,9 @@ def test_a_graph_break_inside_a_checkpoint(mesh, use_reentrant):
         return x
 
     check(mesh, program, (trainable(5, 3), Shard(0)), fullgraph=False)
+
+
+def test_no_patch_outlives_our_frames_in_dynamos_tables(fake_mesh):
+    torch.compile(lambda x, k: x * k, backend="spmd_eager")(spread(torch.ones(4), fake_mesh(dp=2), Shard(0)), 2.0)
+    methods = torch._dynamo.variables.builder.VariableBuilder._type_dispatch().values()
+    assert all(method.__module__.startswith("torch.") for method in methods)

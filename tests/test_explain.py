@@ -1,5 +1,10 @@
+import os
 import re
+import shutil
+import subprocess
+from collections import OrderedDict
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Shard
@@ -19,11 +24,11 @@ def test_a_step_is_explained_by_source_line_without_being_run(mesh):
         optimizer.step()
         optimizer.zero_grad()
 
-    report = spmd.explain(torch.compile(step, backend="spmd"), spread(torch.randn(4096, 16), mesh, Shard(0)))
+    report = spmd.explain(torch.compile(step, backend="spmd"), spread(torch.randn(65536, 16), mesh, Shard(0)))
     text = str(report)
-    assert re.search(r"batch +f32\[4096/dp, 16\]", text) and re.search(r"weight +f32\[8/dp, 16\]", text)
+    assert re.search(r"batch +f32\[65536/dp, 16\]", text) and re.search(r"weight +f32\[8/dp, 16\]", text), text
     assert re.search(r"test_explain.py:\d+ +all_gather over dp +f32\[.*8/dp.*\] +mm +1 +256 B", text), text
-    assert 256 < report.sent_bytes < 2048 and report.graphs[0].peak_bytes > report.graphs[0].input_bytes
+    assert 256 < report.sent_bytes < 2048 and report.graphs[0].peak_bytes > 65536 * 16 * 2
     assert_close(model.weight, before)
     assert not any(optimizer.state.values()) and model.weight.grad is None
 
@@ -35,8 +40,39 @@ def test_graph_breaks_backward_and_fallbacks_are_reported(mesh):
         torch._dynamo.graph_break()
         return torch.linalg.qr(y).Q
 
-    x = spread(torch.randn(64, 4, requires_grad=True), mesh, Shard(0))
+    x = spread(torch.randn(65536, 4, requires_grad=True), mesh, Shard(0))
     for _ in range(2):
         report = spmd.explain(program, x)
         assert [graph.title.split()[-3] for graph in report.graphs] == ["forward", "backward"] * 2
-    assert re.search(r"no rule, so gathered.*\n +linalg_qr +test_explain.py:\d+", str(report))
+    assert re.search(r"no rule, so gathered.*\n +linalg_qr +test_explain.py:\d+", str(report)), report
+
+
+@pytest.fixture(scope="module")
+def page():
+    """Of a model whose names are markup."""
+    model = nn.Sequential(OrderedDict({"<b>bold<i>": nn.Linear(64, 256), "out": nn.Linear(256, 64)}))
+    return spmd.plan(model, torch.ones(4096, 64), {"<u>dp": 2}, hardware="cpu").report.html()
+
+
+def test_the_page_is_self_contained_and_names_stay_text(page):
+    assert "&lt;b&gt;bold" in page and not re.search(r"<[bu]>|<script|src=|href=|url\(", page)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_in_a_browser(page, tmp_path):
+    probe = """<script>
+    const sized = (selector) => [...document.querySelectorAll(selector)].some((e) => e.getBoundingClientRect().width > 5);
+    const fits = document.documentElement.scrollWidth <= innerWidth;
+    document.title = ["rect.compute", "rect.link", "polygon", "details .leaf", "td"].every(sized) && fits;
+    </script>"""
+    (tmp_path / "page.html").write_text(page + probe)
+    flags = (
+        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --dump-dom"
+    )
+    command = [
+        "chromium",
+        *flags.split(),
+        f"--user-data-dir={tmp_path}/profile",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    assert "<title>true</title>" in subprocess.check_output([*command, tmp_path / "page.html"], text=True, timeout=120)

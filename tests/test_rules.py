@@ -81,7 +81,7 @@ def calls():
     x, y, z, ties = r(6, 5), r(6, 5), r(4, 12, 5), ints(3, 7, 6).float()
     ties[2, 3], ties[:, 0] = torch.nan, -torch.inf
     rows, square, whole, pool = ints(6, 7), r(3, 5, 5), ints(9, 6, 5) + 1, ([2, 2], [2, 2], [0, 0], [1, 1])
-    offsets, complex_x = torch.tensor([4, 4, 8], dtype=torch.int32), torch.complex(x, y)
+    offsets, complex_x = torch.tensor([5, 5, 19, 32], dtype=torch.int32), torch.complex(x, y)
     definite = (r(4, 3, 1) * r(4, 1, 3)).mT.square().sum(1).diag_embed() + torch.eye(3) + 0.1
     cpu = {"device": torch.device("cpu")}
     table = {
@@ -124,7 +124,11 @@ def calls():
         "_int_mm": [(whole.to(torch.int8), whole.t().to(torch.int8).contiguous())],
         "bmm": [(z, r(4, 5, 3))],
         "dot": [(r(7), r(7))],
-        "_grouped_mm": [(h(8, 16), h(3, 16, 16), offsets), (h(16, 8), h(8, 16), offsets), (h(2, 8, 16), h(2, 16, 16))],
+        "_grouped_mm": [
+            (h(32, 16), h(4, 16, 16), offsets),
+            (h(32, 16).t(), h(32, 16), offsets),
+            (h(2, 8, 16), h(2, 16, 16)),
+        ],
         "sum.default prod.default max.default min.default": [(x,), (whole % 2 + 1,), (ties,)],
         "sum.dim_IntList amax amin": [(z, [0, 2]), (z, [-2], True), (ties, [0]), (x > 0, [1])],
         "prims.sum": [(z, [1])],
@@ -190,6 +194,7 @@ def calls():
                 args, kwargs = (sample[:-1], sample[-1]) if isinstance(sample[-1], dict) else (sample, {})
                 yield getattr(getattr(namespace, packet), overload or "default"), args, kwargs
     yield aten.index.Tensor, (z, [r(4, 12) > 0]), {}
+    yield ops.seam, (z,), {}
     yield from (*attention_calls(), *convolution_calls(), *image_calls())
 
 

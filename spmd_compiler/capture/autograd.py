@@ -8,13 +8,14 @@ import operator
 import re
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -229,7 +230,11 @@ class Compilation:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         count = kwargs["num_fwd_outputs"]
         self.forward_count = sum(not isinstance(each, _TOKENS) for each in output["desc"][:count])
-        forward, backward = min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **kwargs)
+        # Draws are saved, and attention has lost its dropout, so nothing that is recomputed needs a generator's state.
+        with mock.patch.object(partitioners, "has_recomputable_rng_ops", return_value=False):
+            forward, backward = partitioners.min_cut_rematerialization_partition(
+                joint, inputs, compiler="inductor", **kwargs
+            )
         spill(self._program(forward), self._program(backward), count)
         return forward, backward
 
@@ -268,7 +273,8 @@ class Compilation:
 def readable(source: str) -> str:
     """`L['model']._modules['head']._parameters['weight']` as `model.head.weight`."""
     source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
-    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
+    source = re.sub(r"^L\['function'\]\.", "", source)  # as `fresh_caller` names a module
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source.replace("L['kwargs']['", "L['"))
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -153,8 +153,11 @@ def fresh_caller() -> Callable[..., Any]:
 
 def with_own_cache(function: Any) -> Callable[..., Any]:
     """A copy with new code, and so with a cache and a recompile budget of its own."""
-    name = f"{function.__name__}_{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
-    return types.FunctionType(function.__code__.replace(co_name=name), function.__globals__)
+    name = f"{function.__name__}#{next(_numbers)}"  # Dynamo remembers by name which sizes have changed
+    code = function.__code__.replace(co_name=name)
+    copy = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def trace_from_own_frame(compiled: Any) -> None:

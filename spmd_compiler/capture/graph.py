@@ -48,7 +48,7 @@ def compile_graph(
     demands = _demands(module.graph)
     epilogue = separate_views(module, demands)
     code = InstructionTranslator.current_tx().f_code
-    where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    where = f"{code.co_name.partition('#')[0]} ({code.co_filename}:{code.co_firstlineno})"
     compiled = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where).compile()
 
     def run(*args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Compiles a function only to look at its plans."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import fx
 
 from spmd_compiler.backend import spmd_eager
-from spmd_compiler.capture.fragments import fresh_caller
+from spmd_compiler.capture.fragments import fresh_caller, with_own_cache
 from spmd_compiler.reporting import Compiled, watching
 
 
@@ -26,20 +27,20 @@ def plans_of(function: Callable[..., Any], args: tuple, kwargs: dict, options: M
         spmd_eager(graph, inputs, options=options)
         return stop
 
-    plan_only.compiler_fn = spmd_eager  # type: ignore[attr-defined]  # so that capture knows the frame for ours
     function = torch._dynamo.eval_frame.innermost_fn(getattr(function, "_orig_mod", function))
+
+    def call(backend: Any, fullgraph: bool) -> None:
+        """A copy of the function, or Dynamo would find the graphs in its cache."""
+        backend.compiler_fn = spmd_eager  # so that capture knows the frame for ours
+        is_plain = inspect.isfunction(function) and not torch._dynamo.trace_rules.check(function)
+        entry, first = (with_own_cache(function), ()) if is_plain else (fresh_caller(), (function,))
+        torch.compile(entry, backend=backend, fullgraph=fullgraph, dynamic=False)(*first, *args, **kwargs)
+
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         with contextlib.suppress(torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError), watching() as compiled:
             with contextlib.suppress(_Planned):
-                torch.compile(fresh_caller(), backend=plan_only, fullgraph=True, dynamic=False)(
-                    function, *args, **kwargs
-                )
+                call(plan_only, fullgraph=True)
             return compiled
         with watching() as compiled:
-            # A backend that Dynamo has not seen before, or it would find the graphs in its cache.
-            def run(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-                return spmd_eager(graph, inputs, options=options)
-
-            run.compiler_fn = spmd_eager  # type: ignore[attr-defined]
-            torch.compile(fresh_caller(), backend=run, dynamic=False)(function, *args, **kwargs)
+            call(lambda graph, inputs: spmd_eager(graph, inputs, options=options), fullgraph=False)
         return compiled

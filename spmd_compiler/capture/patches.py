@@ -124,6 +124,9 @@ def _applied() -> Iterator[None]:
         stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG))
         for owner, name, replacement, _ in PATCHES.values():
             stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
+        forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them
+        forget_methods()
+        stack.callback(forget_methods)
         yield
 
 

@@ -17,7 +17,8 @@ def draw(
     counter = torch.zeros_like(seed)
     for dim, extent in enumerate(shape):
         counter = counter * extent + along(positions[dim], dim, len(shape))
-    bits = _mix(_mix(seed + stream) + counter * _signed(0x9E3779B97F4A7C15))
+    # The seed goes in before the product, or Inductor would fold it into an index, which must not overflow.
+    bits = _mix((_mix(seed + stream) + counter) * _signed(0x9E3779B97F4A7C15))
     if kind == "integer":
         return _shift(bits, 1)
     if kind == "uniform":

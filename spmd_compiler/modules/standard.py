@@ -26,19 +26,24 @@ def standard_rules(
     """Rules for `distribute`. Each keyword names the mesh dimension that has that job; both give a 2-D layout."""
     if fully_sharded == tensor_parallel:
         raise SpmdError("name a mesh dimension for fully_sharded or tensor_parallel, or a different one for each")
-    rules = {}
-    for x, names in names_by_tensor(module).items():
-        if isinstance(x, nn.Parameter):
-            dims = (_parallel_dim(module, name, x) for name in names if tensor_parallel)
-            parallel = next((dim for dim in dims if dim is not None), None)
-            sharded = next((dim for dim in range(x.ndim) if dim != parallel and x.shape[dim] > 1), None)
-            pairs = ((fully_sharded, sharded), (tensor_parallel, parallel))
-            rules[names[0]] = {axis: Shard(dim) for axis, dim in pairs if axis and dim is not None}
-    if tensor_parallel and not any(tensor_parallel in layout for layout in rules.values()):
-        raise SpmdError(
-            f"{type(module).__name__} has no tp_plan and no layer with a known name; write rules, or use plan"
-        )
+    rules, dims = {}, parallel_dims(module) if tensor_parallel else {}
+    if tensor_parallel and not dims:
+        raise SpmdError(f"{type(module).__name__} has no tp_plan and no layer of a known name; write rules or use plan")
+    for name, x in module.named_parameters():
+        sharded = next((dim for dim in range(x.ndim) if dim != dims.get(name) and x.shape[dim] > 1), None)
+        pairs = ((fully_sharded, sharded), (tensor_parallel, dims.get(name)))
+        rules[name] = {axis: Shard(dim) for axis, dim in pairs if axis and dim is not None}
     return rules
+
+
+def parallel_dims(module: nn.Module) -> dict[str, int]:
+    """The dim along which tensor parallelism cuts a parameter, by its first name."""
+    return {
+        names[0]: dim
+        for x, names in names_by_tensor(module).items()
+        for name in reversed(names)
+        if isinstance(x, nn.Parameter) and (dim := _parallel_dim(module, name, x)) is not None
+    }
 
 
 def _parallel_dim(root: nn.Module, name: str, x: Tensor) -> int | None:

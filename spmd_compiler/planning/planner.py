@@ -15,6 +15,7 @@ from spmd_compiler.capture.training_step import TrainingStep, trace_step
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.mesh import LayoutArgument, Mesh, parse_placements
 from spmd_compiler.modules.distribution import Rules, match_rules
+from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.options import GiB, Options
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.layers import find_layers, unfolded
@@ -61,7 +62,8 @@ def plan(
     step = _trace(module, inputs, pins, autocast, options.profile.native_collectives)
     outcomes = []
     for each in meshes:
-        outcomes += Search(step, each, options, Division(pins, _input_pins(step, each, batch)), budget, progress).run()
+        fixed = Division(pins, _input_pins(step, each, batch))
+        outcomes += Search(step, each, options, fixed, parallel_dims(module), budget, progress).run()
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
         return _as_plan(module, step, min(fitting, key=lambda outcome: outcome.seconds))
     smallest = min(outcomes, key=lambda outcome: outcome.peak_bytes)

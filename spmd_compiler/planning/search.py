@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from torch.distributed.tensor import Replicate, Shard
+
 from spmd_compiler.capture.training_step import TrainingStep
+from spmd_compiler.layout import with_state
 from spmd_compiler.mesh import Mesh, Placed, cut_further
 from spmd_compiler.options import Options
 from spmd_compiler.planning.division import Division, divide
+from spmd_compiler.planning.plans import Placements
 from spmd_compiler.planning.trial import Layouts, Trial
 from spmd_compiler.program import NAME, PARAMETER, Program, repeats
 from spmd_compiler.report import GraphReport
 from spmd_compiler.report.memory import STATE, WEIGHTS
 from spmd_compiler.sizes import Symbols
 
-CLOSE_ENOUGH = 1.05  # a division of the work that is this near to the best is also tried
+CLOSE_ENOUGH = 1.05  # what comes this near to the best so far is followed further
 PRICE = 1.0  # with memory short, saving the whole budget for backward counts as much as this many steps
 
 
@@ -28,18 +32,19 @@ class Outcome(NamedTuple):
     peak_bytes: int
 
 
+@dataclasses.dataclass
 class Search:
-    def __init__(
-        self,
-        step: TrainingStep,
-        mesh: Mesh,
-        options: Options,
-        pins: Division,
-        budget: float,
-        say: Callable[[str], None],
-    ) -> None:
-        self.step, self.mesh, self.pins, self.budget, self.say = step, mesh, pins, budget, say
-        self.program = Program(step.module, mesh, options, Symbols(), step.fake_mode)
+    step: TrainingStep
+    mesh: Mesh
+    options: Options
+    pins: Division
+    parallel_dims: dict[str, int]  # as `standard_rules` would cut the weights
+    budget: float
+    say: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        step = self.step
+        self.program = Program(step.module, self.mesh, self.options, Symbols(), step.fake_mode)
         self.layers = [name for names in step.layers.values() for name in names]
         placeholders = step.module.graph.find_nodes(op="placeholder")
         self.parameters = {node.meta[NAME]: node for node in placeholders if node.meta.get(PARAMETER)}
@@ -47,45 +52,60 @@ class Search:
 
     def run(self) -> list[Outcome]:
         """All that was tried. If none fits, the smallest that this search can reach is among them."""
-        candidates = sorted(self._layouts(), key=self._resident_bytes)
-        for index, layouts in enumerate(candidates):
-            smallest = min((outcome.peak_bytes for outcome in self.outcomes), default=math.inf)
-            if self._resident_bytes(layouts) <= max(self.budget, smallest):
-                self.say(f"{self.mesh}: trying storage {index + 1} of {len(candidates)}")
-                self._economise(layouts)
+        tried: dict[str, float] = {}
+        for division in self._divisions():
+            fastest = math.inf
+            for layouts in self._storages(division):
+                if fastest < math.inf and self._resident_bytes(layouts) > self.budget:
+                    break
+                if (key := str(layouts)) not in tried:
+                    self.say(f"{self.mesh}: trying layout {len(tried) + 1}")
+                    count = len(self.outcomes)
+                    self._economise(layouts)
+                    tried[key] = min(
+                        (each.seconds for each in self.outcomes[count:] if self._fits(each)), default=math.inf
+                    )
+                if tried[key] >= CLOSE_ENOUGH * fastest:  # storing more then only takes memory
+                    break
+                fastest = min(fastest, tried[key])
         return self.outcomes
 
-    def _layouts(self) -> list[Layouts]:
-        axes, divisions, found = list(range(len(self.mesh.ranks))), [], []
+    def _divisions(self) -> list[Division]:
+        """Solving one axis at a time finds a local optimum, so each axis goes first once."""
+        axes, found = list(range(len(self.mesh.ranks))), []
         for first in [axis for axis in axes if self.mesh.ranks[axis] > 1] or [0]:
             self.say(f"{self.mesh}: dividing the work, from {self.mesh.names[first]} on")
             order = [first, *axes[:first], *axes[first + 1 :]]
-            divisions.append(divide(self.program.copy(), self.step.trained, self.pins, order))
-        for division in divisions:
-            if division.seconds <= CLOSE_ENOUGH * min(each.seconds for each in divisions):
-                found += self._storages(division, self.program.cost.links)
-        return [layouts for index, layouts in enumerate(found) if layouts not in found[:index]]
+            found.append(divide(self.program.copy(), self.step.trained, self.pins, order))
+        found = [each for each in found if each.seconds <= CLOSE_ENOUGH * min(other.seconds for other in found)]
+        return found + [self._megatron(found[0])] * bool(self.parallel_dims)
 
-    def _storages(self, division: Division, links: list) -> Iterator[Layouts]:
-        """From weights that are stored as they are used, through hybrid sharding over the fastest links, to full."""
+    def _megatron(self, other: Division) -> Division:
+        """The usual recipe over the fastest links. It can win once memory is short, which `divide` does not see."""
+        fastest, everywhere = self._by_speed[0], Placed.replicated(self.mesh.device_mesh).placements
+        cut = {name: with_state(everywhere, fastest, Shard(dim)) for name, dim in self.parallel_dims.items()}
+        inputs = {name: with_state(each, fastest, Replicate()) for name, each in other.inputs.items()}
+        return Division({name: cut.get(name, everywhere) for name in self.parameters}, inputs | self.pins.inputs)
+
+    def _storages(self, division: Division) -> Iterator[Layouts]:
+        """From full sharding, through hybrid sharding over the fastest links, to weights stored as they are used."""
         data_axes = {axis for each in division.inputs.values() for axis, p in enumerate(each) if p.is_shard()}
-        by_speed = sorted(range(len(links)), key=lambda axis: (-links[axis].bandwidth, -axis))
 
-        def further(name: str, axes: set[int]) -> tuple:
-            placed = Placed(self.mesh.device_mesh, division.parameters[name])
-            return cut_further(placed, self.parameters[name].meta["val"].shape, axes).placements
+        def further(name: str, placements: Placements, axes: Iterable[int]) -> Placements:
+            shape = self.parameters[name].meta["val"].shape
+            return cut_further(Placed(self.mesh.device_mesh, placements), shape, axes).placements
 
-        for count in range(len(links) + 1):
-            stored = {
-                name: self.pins.parameters.get(name) or further(name, {*by_speed[:count]}) for name in self.parameters
-            }
-            state = {
-                name: cut_further(
-                    Placed(self.mesh.device_mesh, stored[name]), node.meta["val"].shape, data_axes
-                ).placements
-                for name, node in self.parameters.items()
-            }
-            yield Layouts(stored, state, division.inputs)
+        for count in range(len(self._by_speed), -1, -1):
+            stored = {name: further(name, used, self._by_speed[:count]) for name, used in division.parameters.items()}
+            stored |= {name: pin for name, pin in self.pins.parameters.items() if name in stored}
+            yield Layouts(
+                stored, {name: further(name, each, data_axes) for name, each in stored.items()}, division.inputs
+            )
+
+    @property
+    def _by_speed(self) -> list[int]:
+        links = self.program.cost.links
+        return sorted(range(len(links)), key=lambda axis: (self.mesh.ranks[axis] == 1, -links[axis].bandwidth, -axis))
 
     def _resident_bytes(self, layouts: Layouts) -> int:
         """Weights, gradients and moments: a bound on the peak that needs no solving."""

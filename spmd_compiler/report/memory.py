@@ -13,6 +13,7 @@ from spmd_compiler.program import (
     LAYER,
     PARAMETER,
     STEP,
+    STORED,
     STRATEGY,
     UPDATED_LIKE,
     Program,
@@ -75,7 +76,7 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
             touched |= reads[node.args[0].args[0][node.args[1]]]  # a rank's own part is not sent
         if (on_cpu and node.target in _STORED_ON_CPU) or dear.intersection(node.all_input_nodes):
             dear.add(node)
-        if _is_stored(program, node, len(touched) > MOST_FUSED_READS or node in dear):
+        if _is_stored(node, len(touched) > MOST_FUSED_READS or node in dear):
             in_place = _is_elementwise(node) and any(
                 stored[x][0] == local_bytes(program, node) and x.op != "placeholder" for x in touched
             )
@@ -93,11 +94,19 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
     ]
 
 
-def _is_stored(program: Program, node: fx.Node, costly: bool) -> bool:
+def _is_stored(node: fx.Node, costly: bool) -> bool:
     if _is_alias(node) and node.target is not ops.seam:
         return False
-    if not _is_elementwise(node):
-        return True
+    if communicates(node):  # a sum is fused into its readers
+        return (
+            node.meta[STORED]
+            or node.meta[STEP].move not in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+            or _is_needed(node, costly)
+        )
+    return not _is_elementwise(node) or _is_needed(node, costly)
+
+
+def _is_needed(node: fx.Node, costly: bool) -> bool:
     readers = _readers(node)
     if any(map(is_input_write, readers)):
         return False

@@ -16,7 +16,7 @@ from spmd_compiler.sizes import TensorType, is_static
 
 aten = torch.ops.aten
 
-_KERNEL: dict[str, Any] = {"contraction": True, "even": True, "exact_strides": True}
+_KERNEL: dict[str, Any] = {"contraction": True, "even": True, "exact_strides": True, "alignment": 16}
 _BY_ROWS = "t k, g k n, ends! -> t n"
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.layout import SUM, Cut, Layout, Pending, State, is_valid, make_cut
+from spmd_compiler.layout import SUM, Cut, Layout, Pending, State, cuts, is_valid, make_cut
 from spmd_compiler.rules.notation import Dim, Dims, Part, Rule
 from spmd_compiler.sizes import Size, TensorType, divides, is_data_dependent, product, quotient
 
@@ -52,7 +52,10 @@ class Strategy:
 
     @functools.cached_property
     def is_valid(self) -> bool:
-        return len(self.options) == 1 or all(map(is_valid, self.operands + self.results))
+        layouts = self.operands + self.results
+        if len(self.options) > 1 and not all(map(is_valid, layouts)):
+            return False
+        return not self.factoring or self.factoring.is_aligned(layouts)
 
     @property
     def is_heavy(self) -> bool:
@@ -119,6 +122,14 @@ class Factoring:
             if divides(outer * cut.size, span.size):
                 return self.option(LabelCut(label, outer, cut.size), ranks)
         return None
+
+    def is_aligned(self, layouts: Sequence[Layout]) -> bool:
+        for x, layout in zip(self.tensors, layouts, strict=True) if self.rule.alignment > 1 else ():
+            for dim in {cut.dim for _, cut in cuts(layout) if x and cut.dim >= x.ndim - 2}:
+                shards = product(cut.size for _, cut in cuts(layout) if cut.dim == dim)
+                if x and not divides(shards * self.rule.alignment, x.shape[dim] * x.dtype.itemsize):
+                    return False
+        return True
 
     def chunking_options(self, ranks: int) -> list[Option]:
         return [option for label in self.labels if (option := self.option(LabelCut(label), ranks))]

@@ -127,7 +127,7 @@ def _edge_costs(
 ) -> np.ndarray:
     """A `memory_price` says that the value stays alive until backward in the layout that is wanted."""
     sources = {source for pair in held for source in pair if source}
-    times = {s: np.array([cost.reshard_time(tensor, s, target, bucketed) for target in wanted]) for s in sources}
+    times = {s: np.array([cost.reshard_time(tensor, s, target, bucketed) for target in wanted], float) for s in sources}
     costs = np.array([np.minimum(times[own], times[shared]) if shared else times[own] for own, shared in held])
     if memory_price:
         before, after = ([cost.local_bytes(tensor, x) for x in each] for each in ([own for own, _ in held], wanted))

@@ -1,0 +1,226 @@
+"""`plan`, its files and its command."""
+
+import copy
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import spmd_compiler as spmd
+from spmd_compiler import cli, reporting
+from spmd_compiler.planning import planner
+from spmd_compiler.profiles import PROFILES, find_profile
+from spmd_compiler.report import report_on
+from tests import models
+from tests.compare import assert_close
+from tests.ranks import on_ranks
+
+STORED = Path(__file__).with_name("stored")
+
+
+def llama(batch, length, layers=8, width=1024, vocabulary=4096):
+    sizes = dict(hidden_size=width, intermediate_size=4 * width, num_attention_heads=8, vocab_size=vocabulary)
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=layers, use_cache=False))
+        return model, dict.fromkeys(("input_ids", "labels"), torch.empty(batch, length, dtype=torch.int64))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def network(batch=4096, length=1, layers=6, width=64):
+    torch.manual_seed(0)
+    blocks = (Residual(nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, width)) for _ in range(layers))
+    return nn.Sequential(*blocks), torch.randn(batch * length, width)
+
+
+def test_many_rows_give_data_parallelism_and_few_give_tensor_parallelism():
+    many, few = (spmd.plan(*llama(batch, length), {"x": 4}, hardware="cpu") for batch, length in [(64, 512), (1, 64)])
+    assert many.inputs["input_ids"] == (Shard(0),) and few.inputs["input_ids"] == (Replicate(),)
+    cuts = [few.parameters[f"model.layers.5.mlp.{name}_proj.weight"] for name in ("up", "down")]
+    assert cuts == [(Shard(0),), (Shard(1),)] and few.parameters["lm_head.weight"] == (Shard(0),)
+    assert many.state["lm_head.weight"][0].is_shard()
+
+
+def test_one_long_row_is_cut_along_its_length():
+    assert spmd.plan(*llama(1, 65536, width=256), {"x": 4}, hardware="cpu").inputs["input_ids"] == (Shard(1),)
+
+
+def test_smaller_budgets_are_kept_down_to_the_one_that_the_error_names():
+    job, mesh = network(), {"x": 4}
+    with pytest.raises(spmd.SpmdError, match=r"no plan fits in 1 KiB.* of it is \w+") as refusal:
+        spmd.plan(*job, mesh, "1KiB", hardware="cpu")
+    smallest, free = int(re.search(r"(\d+) bytes", str(refusal.value))[1]), spmd.plan(*job, mesh, hardware="cpu")
+    tight, middle = (
+        spmd.plan(*job, mesh, size, hardware="cpu") for size in (smallest, (smallest + free.peak_bytes) // 2)
+    )
+    assert tight.peak_bytes <= smallest < middle.peak_bytes <= (smallest + free.peak_bytes) // 2
+    assert tight.seconds > middle.seconds > free.seconds
+    assert len(tight.options["recompute"]) > len(middle.options["recompute"]) > len(free.options["recompute"]) == 0
+    with pytest.raises(spmd.SpmdError, match="no plan fits"):
+        spmd.plan(*job, mesh, smallest - 1, hardware="cpu")
+
+
+def test_one_layer_predicts_all(monkeypatch):
+    job, pins = llama(8, 512, layers=6), dict(hardware="cpu", pinned={"*": Shard(0)}, batch=Shard(0))
+    folded = spmd.plan(*job, {"x": 2}, **pins)
+    monkeypatch.setattr(planner, "SHORTEST_FOLDED", 99)
+    whole = spmd.plan(*job, {"x": 2}, **pins)
+    assert (folded.seconds, folded.peak_bytes) == pytest.approx((whole.seconds, whole.peak_bytes), rel=0.05)
+    assert set(folded.parameters.values()) == {(Shard(0),)}
+
+
+def test_layers_that_are_not_a_chain_and_frozen_models():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads, self.out = nn.ModuleList(nn.Sequential(nn.Linear(8, 4)) for _ in range(6)), nn.Linear(24, 2)
+
+        def forward(self, x):
+            return self.out(torch.cat([head(x) for head in self.heads], 1))
+
+    trained, frozen = (spmd.plan(Heads().requires_grad_(each), torch.ones(64, 8), 2) for each in (True, False))
+    assert len(trained.parameters) == 14 and frozen.peak_bytes < trained.peak_bytes
+
+
+def train_beside_one_device(mesh, reference, inputs, plan):
+    def trainer(model):
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-2)
+
+        def step(inputs):
+            loss = model(**inputs).loss if "labels" in inputs else model(inputs["0"]).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step, optimizer
+
+    model = spmd.distribute(copy.deepcopy(reference), mesh, plan)
+    (expected, _), (step, optimizer) = trainer(reference), trainer(model)
+    step = torch.compile(step, backend="spmd_eager")
+    placed = {name: distribute_tensor(x, mesh, plan.inputs[name]) for name, x in inputs.items()}
+    with reporting.watching() as graphs:
+        for _ in range(2):
+            assert_close(step(placed), expected(inputs))
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    assert {name: optimizer.state[p]["exp_avg"].placements for name, p in model.named_parameters()} == plan.state
+    return [report_on(graph.local.program, "") for graph in graphs]
+
+
+@on_ranks(2)
+def test_the_compiled_step_keeps_to_a_plan_that_recomputes(mesh, tmp_path):
+    model, x = network()
+    free = spmd.plan(model, x, mesh)
+    spmd.plan(model, x, mesh, int(0.6 * free.peak_bytes)).save(tmp_path / "plan.json")
+    plan = spmd.Plan.load(tmp_path / "plan.json")
+    (report,) = train_beside_one_device(mesh, model, {"0": x}, plan)
+    assert plan.options["recompute"] and report.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.15)
+
+
+@on_ranks(2)
+def test_a_context_plan_equals_one_device(mesh):
+    model, tokens = models.build("llama")[0], torch.randint(3, 67, (1, 2048))
+    inputs = {"input_ids": tokens, "labels": tokens.clone()}
+    plan = spmd.plan(model, inputs, mesh)
+    assert plan.inputs["input_ids"] == (Shard(1),)
+    train_beside_one_device(mesh, model, inputs, plan)
+
+
+@on_ranks(2)
+def test_an_expert_plan_equals_one_device(mesh):
+    sizes = models.DECODER | dict(hidden_size=128, intermediate_size=1024, num_local_experts=4, num_experts_per_tok=2)
+    model, inputs = hf.MixtralForCausalLM(hf.MixtralConfig(**sizes)), models.text()
+    plan = spmd.plan(model, inputs, mesh, pinned={"*.experts.*": Shard(0)})
+    reports = train_beside_one_device(mesh, model, inputs, plan)
+    assert sum(report.sent_bytes for report in reports) < model.model.layers[0].mlp.experts.down_proj.nbytes / 4
+
+
+@on_ranks(2, 2, 2)
+def test_a_plan_on_three_dimensions_equals_one_device(mesh):
+    model, x = network(2, 2048, layers=2, width=256)
+    plan = spmd.plan(model, x, mesh, pinned={"*.0.weight": {"tp": Shard(0), "dp": Shard(1)}})
+    assert plan.parameters["1.0.weight"] == (Shard(1), Shard(0), Replicate())
+    train_beside_one_device(mesh, model, {"0": x}, plan)
+
+
+def test_files_of_format_1_open(tmp_path):
+    plan = spmd.Plan.load(STORED / "plan_1.json")
+    assert plan.mesh == {"dp": 2, "tp": 2} and plan.shapes["0.0.weight"] == (256, 64) and plan.options["recompute"]
+    plan.save(tmp_path / "again.json")
+    assert spmd.Plan.load(tmp_path / "again.json") == plan
+    assert find_profile(STORED / "profile_1.json", "cpu").ranks_per_node == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "plan.json").write_text((STORED / "plan_1.json").read_text(), encoding, newline="\r\n")
+    assert spmd.Plan.load(tmp_path / "plan.json") == spmd.Plan.load(STORED / "plan_1.json")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-40], "is damaged"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
+        (lambda text: text.replace('"inputs"', '"input"'), "the entry 'inputs' is missing"),
+        (lambda text: re.sub(r'"dp": \d', '"dp": 7', text), "does not exist"),
+        (lambda text: re.sub(r'"flops": [^,]+', '"flops": -1', text), "flops cannot be -1"),
+        (lambda text: (STORED / "profile_1.json").read_text(), "is not a plan file"),
+    ],
+)
+def test_a_bad_plan_file(tmp_path, change, message):
+    (tmp_path / "plan.json").write_text(change((STORED / "plan_1.json").read_text()))
+    with pytest.raises(spmd.SpmdError, match=rf"plan\.json.*{message}"):
+        spmd.Plan.load(tmp_path / "plan.json")
+
+
+@on_ranks(2, 2)
+def test_a_plan_for_another_model_or_mesh(mesh):
+    plan = spmd.Plan.load(STORED / "plan_1.json")
+    with pytest.raises(spmd.SpmdError, match=r"another model: 0.0.weight is \[256, 64\] in it, and \[128, 32\] here"):
+        spmd.distribute(network(layers=2, width=32)[0], mesh, plan)
+    with pytest.raises(spmd.SpmdError, match="the plan is for the mesh"):
+        spmd.distribute(network(layers=2)[0], mesh["dp"], plan)
+
+
+def test_links_are_slower_between_nodes_unless_a_ring_pools_them():
+    link = PROFILES["h100"].link
+    assert [link(*each).bandwidth for each in [(8, 8, True), (8, 57, True), (64, 64, True), (64, 64, False)]] == [
+        450e9,
+        50e9,
+        400e9,
+        50e9,
+    ]
+
+
+def test_the_command_searches_meshes_and_writes_its_files(tmp_path, capsys):
+    hf.LlamaConfig(**models.DECODER | dict(num_hidden_layers=6)).save_pretrained(tmp_path)
+    out, page = tmp_path / "plan.json", tmp_path / "plan.html"
+    cli.main(f"plan {tmp_path}/config.json --ranks 4 --memory 1GB --batch 8 --seq 32 --out {out} --html {page}".split())
+    printed = capsys.readouterr()
+    assert "outer=2, inner=2: trying" in printed.err and "Predicted" in printed.out
+    assert len(json.loads(out.read_text())["parameters"]) == 57 and "<svg" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tests.test_plan:absent --mesh dp=2", "cannot load tests.test_plan:absent"),
+        ("tests.test_plan:network --mesh dp=2 --memory 70G1B", "such as '70GiB'"),
+        ("tests.test_plan:network --mesh dp=2 --hardware h1000", "neither a file nor one of"),
+        ("tests.test_plan:network --mesh dp=2 --memory 1kB", "no plan fits"),
+        ("tests.test_plan:network --mesh a=2,b=2,c=2,d=2,e=2", "1 to 4 dimensions"),
+        ("tests.test_plan:network --mesh dp=2 --out absent/plan.json", "folder does not exist"),
+    ],
+)
+def test_the_command_names_a_mistake(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["plan", *arguments.split(), "--batch=4", "--seq=4"])
