@@ -140,7 +140,7 @@ def test_an_expert_plan_equals_one_device(mesh):
     model, inputs = hf.MixtralForCausalLM(hf.MixtralConfig(**sizes)), models.text()
     plan = spmd.plan(model, inputs, mesh, pinned={"*.experts.*": Shard(0)})
     reports = train_beside_one_device(mesh, model, inputs, plan)
-    assert sum(report.sent_bytes for report in reports) < model.model.layers[0].mlp.experts.down_proj.nbytes / 4
+    assert {transfer.kind for report in reports for transfer in report.transfers} == {"all_reduce"}  # no weight moves
 
 
 @on_ranks(2, 2, 2)

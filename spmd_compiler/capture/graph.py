@@ -111,9 +111,9 @@ def _mark_for_recompute(graph: fx.Graph, names: tuple[str, ...]) -> None:
         return next((-1 - index for index, name in enumerate(names) if path.endswith(f".{name}")), None)
 
     for node in graph.nodes if names else ():
-        for source, _ in node.meta.get("nn_module_stack", {}).values():
-            if node.op != "placeholder" and (number := region(source)):
-                node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": number}
+        outermost_first = (region(source) for source, _ in node.meta.get("nn_module_stack", {}).values())
+        if node.op != "placeholder" and (number := next(filter(None, outermost_first), None)):
+            node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": number}
 
 
 def _expose_attention_dropout(node: fx.Node) -> None:

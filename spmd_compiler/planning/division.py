@@ -71,13 +71,17 @@ def _input_layout(program: Program, node: fx.Node) -> Placements:
     """Token ids are so small that the solver does not care. They are cut as most of the activations' bytes are."""
     shape, mesh = program.type_of(node).shape, program.mesh
     votes = [collections.Counter[Placement]({Replicate(): 0}) for _ in mesh.ranks]
-    for each in filter(is_tensor, program.graph.nodes):
-        sizes = program.type_of(each).shape
-        if each.op == "call_function" and shape and sizes[:1] == shape[:1] and not is_view(each):
+    made = [
+        each for each in program.graph.nodes if each.op == "call_function" and is_tensor(each) and not is_view(each)
+    ]
+    for ndim in range(len(shape), 0, -1):  # how many leading dims the activations have in common with it
+        alike = [each for each in made if program.type_of(each).shape[:ndim] == shape[:ndim]]
+        for each in alike:
+            size = math.prod(map(program.cost.estimate, program.type_of(each).shape)) * repeats(each)
             for tally, state in zip(votes, program.layout_of(each), strict=True):
-                alike = isinstance(state, Cut) and sizes[: state.dim + 1] == shape[: state.dim + 1]
-                placement = Shard(state.dim) if isinstance(state, Cut) and alike else Replicate()
-                tally[placement] += math.prod(map(program.cost.estimate, sizes)) * repeats(each)
+                tally[Shard(state.dim) if isinstance(state, Cut) and state.dim < ndim else Replicate()] += size
+        if alike:
+            break
     return mesh.regular(
         Placed(mesh.device_mesh, tuple(tally.most_common(1)[0][0] for tally in votes)), shape
     ).placements

@@ -21,7 +21,7 @@ from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.layers import find_layers, unfolded
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
-from spmd_compiler.profiles import ProfileArgument
+from spmd_compiler.profiles import Profile, ProfileArgument
 from spmd_compiler.program import NAME, PARAMETER
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
@@ -29,6 +29,8 @@ from spmd_compiler.simulation import SimulatedMesh
 
 MOST_MESH_DIMS = 4
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
+SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets
+TIE = 1 + 1e-4  # of plans that are this close, the first is taken: it is the most sharded
 
 _UNITS = {"": 1} | {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
@@ -59,13 +61,14 @@ def plan(
         raise SpmdError("pinned layouts name mesh dimensions, so they need a mesh and not a number of ranks")
     pins = _parameter_pins(module, meshes[0], pinned or {})
     progress("tracing")
-    step = _trace(module, inputs, pins, autocast, options.profile.native_collectives)
+    step = _trace(module, inputs, pins, autocast, options.profile)
     outcomes = []
     for each in meshes:
         fixed = Division(pins, _input_pins(step, each, batch))
         outcomes += Search(step, each, options, fixed, parallel_dims(module), budget, progress).run()
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
-        return _as_plan(module, step, min(fitting, key=lambda outcome: outcome.seconds))
+        fastest = min(outcome.seconds for outcome in fitting)
+        return _as_plan(module, step, next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE))
     smallest = min(outcomes, key=lambda outcome: outcome.peak_bytes)
     kind, size = max(smallest.report.peak_usage.items(), key=lambda entry: entry[1])
     raise SpmdError(
@@ -120,14 +123,16 @@ def _input_pins(step: TrainingStep, mesh: Mesh, batch: LayoutArgument | None) ->
     }
 
 
-def _trace(module: nn.Module, inputs: Any, pins: dict, autocast: torch.dtype | None, for_gpu: bool) -> TrainingStep:
+def _trace(module: nn.Module, inputs: Any, pins: dict, autocast: torch.dtype | None, profile: Profile) -> TrainingStep:
     args, kwargs = (
         ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if isinstance(inputs, Tensor) else inputs, {})
     )
-    layers = find_layers(module, pins)
-    if any(len(names) >= SHORTEST_FOLDED for names in layers.values()):
+    layers, for_gpu = find_layers(module, pins), profile.native_collectives
+    is_small = sum(x.nbytes for x in module.parameters()) < 4 * profile.bucket_bytes
+    shortest = SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED
+    if any(len(names) >= shortest for names in layers.values()):
         try:
-            return trace_step(module, tuple(args), kwargs, unfolded(layers, SHORTEST_FOLDED), autocast, for_gpu)
+            return trace_step(module, tuple(args), kwargs, unfolded(layers, shortest), autocast, for_gpu)
         except Exception:  # the layers are not a chain. If the fault lies elsewhere, it shows again below.
             pass
     try:

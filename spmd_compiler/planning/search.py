@@ -14,7 +14,7 @@ from spmd_compiler.options import Options
 from spmd_compiler.planning.division import Division, divide
 from spmd_compiler.planning.plans import Placements
 from spmd_compiler.planning.trial import Layouts, Trial
-from spmd_compiler.program import NAME, PARAMETER, Program, repeats
+from spmd_compiler.program import LAYER, NAME, PARAMETER, Program, repeats
 from spmd_compiler.report import GraphReport
 from spmd_compiler.report.memory import STATE, WEIGHTS
 from spmd_compiler.sizes import Symbols
@@ -48,6 +48,11 @@ class Search:
         self.layers = [name for names in step.layers.values() for name in names]
         placeholders = step.module.graph.find_nodes(op="placeholder")
         self.parameters = {node.meta[NAME]: node for node in placeholders if node.meta.get(PARAMETER)}
+        sizes = dict.fromkeys(step.layers, 0)
+        for node in self.parameters.values():
+            if layer := node.meta[LAYER]:
+                sizes[layer] += node.meta["val"].numel()
+        self.layers_are_alike = len(set(sizes.values())) == 1
         self.outcomes: list[Outcome] = []
 
     def run(self) -> list[Outcome]:
@@ -142,7 +147,7 @@ class Search:
         """Spends what memory is left on recomputing fewer layers than all, or else on gathering less often."""
         lean, layers = trial.leanest, self.layers if keeping else []
         outcome, spare = Outcome(trial, lean, 0, layers, lean.seconds, lean.peak_bytes), self.budget - lean.peak_bytes
-        if spare > 0 and keeping and len(self.step.layers) == 1:
+        if spare > 0 and keeping and self.layers_are_alike:
             kept = int(len(layers) * spare / (keeping.peak_bytes - lean.peak_bytes))
             share = kept / len(layers)
             outcome = outcome._replace(
