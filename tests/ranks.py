@@ -51,6 +51,12 @@ def run(shape, body, /, **kwargs):
     return results
 
 
+def close():
+    """The next run gets fresh processes."""
+    while _pools:
+        _pools.popitem()[1].close()
+
+
 class Pool:
     def __init__(self, count, seconds=None):
         self.folder = tempfile.TemporaryDirectory()

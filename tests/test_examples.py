@@ -19,9 +19,11 @@ ROOT = Path(__file__).parents[1]
 LAUNCHER = [sys.executable, "-m", "torch.distributed.run"]
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, cwd=None):
     launcher = [*LAUNCHER, "--standalone", "--local-addr=127.0.0.1"]
-    result = subprocess.run([*launcher, "--nproc-per-node=2", *arguments], capture_output=True, text=True, timeout=600)
+    result = subprocess.run(
+        [*launcher, "--nproc-per-node=2", *arguments], capture_output=True, text=True, timeout=600, cwd=cwd
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -32,11 +34,11 @@ def test_finetune():
 
 
 def test_the_python_in_the_docs(tmp_path):
-    pages = [ROOT / "README.md", ROOT / "docs/api.md", ROOT / "docs/extending.md"]
+    pages = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("api", "extending", "planning", "jobs"))]
     blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     script = tmp_path / "docs.py"
     script.write_text("\n".join(blocks).replace('backend="spmd"', 'backend="spmd_eager"'))
-    assert len(blocks) > 3 and "collectives" in torchrun(script)
+    assert len(blocks) > 3 and "collectives" in torchrun(script, cwd=tmp_path)
 
 
 def as_nodes(ranks_by_node, *arguments):

@@ -61,7 +61,7 @@ def test_the_page_is_self_contained_and_names_stay_text(page):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_the_page_in_a_browser(page, tmp_path):
     probe = """<script>
-    const sized = (selector) => [...document.querySelectorAll(selector)].some((e) => e.getBoundingClientRect().width > 5);
+    const sized = (kind) => [...document.querySelectorAll(kind)].some((e) => e.getBoundingClientRect().width > 5);
     const fits = document.documentElement.scrollWidth <= innerWidth;
     document.title = ["rect.compute", "rect.link", "polygon", "details .leaf", "td"].every(sized) && fits;
     </script>"""

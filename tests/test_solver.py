@@ -1,6 +1,5 @@
 """The solver against exact answers, and the plans that it must find."""
 
-import itertools
 import random
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import optimize, sparse
 from torch.distributed.tensor import Replicate, Shard
 
 from spmd_compiler.layout import SUM, Cut, Pending, describe, is_valid, make_cut
@@ -19,27 +17,10 @@ from spmd_compiler.routes import route
 from spmd_compiler.sizes import TensorType
 from spmd_compiler.solver.elimination import Problem, minimise
 from tests.compare import trainable
+from tests.oracle import optimum
 from tests.simulated import Traced
 
 R = Replicate()
-
-
-def optimum(problem):
-    """By an integer program, with a variable for each choice and for each pair of neighbouring choices."""
-    starts = np.cumsum([0, *map(len, problem.unary)])
-    costs, rows = list(problem.unary), [(dict.fromkeys(range(a, b), 1), 1) for a, b in itertools.pairwise(starts)]
-    count = starts[-1]
-    for pair, table in problem.pairwise.items():
-        cells = count + np.arange(table.size).reshape(table.shape)
-        count += table.size
-        costs.append(table.flatten())
-        for variable, lines in zip(pair, (cells, cells.T), strict=True):
-            rows += [(dict.fromkeys(line, 1) | {starts[variable] + i: -1}, 0) for i, line in enumerate(lines)]
-    entries = [(value, index, column) for index, (row, _) in enumerate(rows) for column, value in row.items()]
-    values, *where = zip(*entries, strict=True)
-    totals, costs = [total for _, total in rows], np.minimum(np.concatenate(costs), 1e3) * 1e6
-    constraint = optimize.LinearConstraint(sparse.coo_array((values, where)), totals, totals)
-    return optimize.milp(costs, constraints=constraint, integrality=np.arange(count) < starts[-1]).fun / 1e6
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -59,18 +40,20 @@ def block(x, gain, q, k, v, o, up, down):
     return x + F.linear(F.gelu(F.linear(x, up)), down)
 
 
-@pytest.fixture(scope="module")
-def transformer():
+def traced_block():
     shapes = [(8, 64, 256), (256,), *[(256, 256)] * 4, (1024, 256), (256, 1024)]
     return Traced(block, [(torch.randn(shape) / 16).requires_grad_() for shape in shapes])
 
 
+transformer = pytest.fixture(traced_block, scope="module", name="transformer")
+
 DATA = [Shard(0), *[R] * 7]
 FULLY_SHARDED = [Shard(0)] * 8
 MEGATRON = [R, R, Shard(0), Shard(0), Shard(0), Shard(1), Shard(0), Shard(1)]
+LAYOUTS = [[DATA], [FULLY_SHARDED], [MEGATRON], [DATA, MEGATRON]]
 
 
-@pytest.mark.parametrize("layouts", [[DATA], [FULLY_SHARDED], [MEGATRON], [DATA, MEGATRON]])
+@pytest.mark.parametrize("layouts", LAYOUTS)
 def test_each_axis_of_a_transformer_is_solved_within_one_percent(transformer, layouts, monkeypatch):
     ratios = []
 

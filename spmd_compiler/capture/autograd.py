@@ -273,6 +273,7 @@ class Compilation:
 def readable(source: str) -> str:
     """`L['model']._modules['head']._parameters['weight']` as `model.head.weight`."""
     source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    source = re.sub(r"list\(dict\.keys\(.*?\)\)\[(\d+)\]", r"\1", source)  # an optimizer's state, by position
     source = re.sub(r"^L\['function'\]\.", "", source)  # as `fresh_caller` names a module
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source.replace("L['kwargs']['", "L['"))
 

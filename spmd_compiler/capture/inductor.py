@@ -44,7 +44,10 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
     context = TracingContext.get()
     if shared.cudagraphs is None:
         shared.cudagraphs = BoxedBool(config.triton.cudagraphs)
-    static = [index for index, node in enumerate(local.placeholders) if node.meta.get(PARAMETER)]
+    # CUDA graphs work in place on these, which they must for whatever a step writes to.
+    static = [
+        i for i, node in enumerate(local.placeholders) if node.meta.get(PARAMETER) or i in local.signature.written
+    ]
     with (
         V.set_fake_mode(context.fake_mode),
         torch.no_grad(),

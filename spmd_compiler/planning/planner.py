@@ -156,7 +156,7 @@ def _as_plan(module: nn.Module, step: TrainingStep, outcome: Outcome) -> Plan:
     described = outcome.report.inputs
     inputs = {name: described[name] for name in step.inputs} | {name: described[traced[name]] for name in parameters}
     title = outcome.report.title
-    if 0 < len(outcome.recomputed) < sum(map(len, step.layers.values())):
+    if outcome.seconds != outcome.report.seconds:
         title += ", shown with every layer recomputed"
     return Plan(
         dict(zip(mesh.names, mesh.ranks, strict=True)),

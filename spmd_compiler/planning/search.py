@@ -14,7 +14,7 @@ from spmd_compiler.options import Options
 from spmd_compiler.planning.division import Division, divide
 from spmd_compiler.planning.plans import Placements
 from spmd_compiler.planning.trial import Layouts, Trial
-from spmd_compiler.program import LAYER, NAME, PARAMETER, Program, repeats
+from spmd_compiler.program import NAME, PARAMETER, Program, repeats
 from spmd_compiler.report import GraphReport
 from spmd_compiler.report.memory import STATE, WEIGHTS
 from spmd_compiler.sizes import Symbols
@@ -48,11 +48,6 @@ class Search:
         self.layers = [name for names in step.layers.values() for name in names]
         placeholders = step.module.graph.find_nodes(op="placeholder")
         self.parameters = {node.meta[NAME]: node for node in placeholders if node.meta.get(PARAMETER)}
-        sizes = dict.fromkeys(step.layers, 0)
-        for node in self.parameters.values():
-            if layer := node.meta[LAYER]:
-                sizes[layer] += node.meta["val"].numel()
-        self.layers_are_alike = len(set(sizes.values())) == 1
         self.outcomes: list[Outcome] = []
 
     def run(self) -> list[Outcome]:
@@ -125,43 +120,53 @@ class Search:
 
     def _economise(self, layouts: Layouts) -> None:
         """Tries dearer ways to save memory until one fits: a price on what is saved, and then recomputation."""
-        free = Trial(self.step, self.program, layouts, False)
-        if self._record(free) or not self.step.trained:
+        free = Trial(self.step, self.program, layouts)
+        self.outcomes.append(self._gathering_less(free))
+        if self._fits(self.outcomes[-1]) or not self.step.trained:
             return
         if any(self._fits(outcome) and outcome.seconds <= free.leanest.compute_seconds for outcome in self.outcomes):
             return
         # The price follows from the layouts and not from the budget, so that a budget that is reported to fit does.
         movable = max(free.leanest.peak_bytes - sum(free.leanest.peak_usage[kind] for kind in (WEIGHTS, STATE)), 1)
-        options = dataclasses.replace(self.program.options, memory_price=PRICE * free.leanest.seconds / movable)
+        options = dataclasses.replace(self.options, memory_price=PRICE * free.leanest.seconds / movable)
         priced = dataclasses.replace(self.program, options=options)
-        thrifty = Trial(self.step, priced, layouts, False)
-        self._record(thrifty)
+        thrifty = Trial(self.step, priced, layouts)
+        self.outcomes.append(self._gathering_less(thrifty))
         for program, keeping in [(self.program, free), (priced, thrifty)] if self.layers else []:
             if keeping.leanest.peak_bytes > self.budget:
-                self._record(Trial(self.step, program, layouts, True), keeping.leanest)
+                self.outcomes.append(self._recomputing(program, keeping))
 
     def _fits(self, outcome: Outcome) -> bool:
         return outcome.peak_bytes <= self.budget
 
-    def _record(self, trial: Trial, keeping: GraphReport | None = None) -> bool:
-        """Spends what memory is left on recomputing fewer layers than all, or else on gathering less often."""
-        lean, layers = trial.leanest, self.layers if keeping else []
-        outcome, spare = Outcome(trial, lean, 0, layers, lean.seconds, lean.peak_bytes), self.budget - lean.peak_bytes
-        if spare > 0 and keeping and self.layers_are_alike:
-            kept = int(len(layers) * spare / (keeping.peak_bytes - lean.peak_bytes))
-            share = kept / len(layers)
-            outcome = outcome._replace(
-                recomputed=layers[: len(layers) - kept],
-                seconds=lean.seconds + share * (keeping.seconds - lean.seconds),
-                peak_bytes=int(lean.peak_bytes + share * (keeping.peak_bytes - lean.peak_bytes)),
-            )
-        elif spare > 0 and not keeping:
-            keep = int(min(spare, self._resident_bytes(self._replicated())))
-            if (report := trial.report(keep)).peak_bytes <= self.budget and report.seconds < lean.seconds:
-                outcome = Outcome(trial, report, keep, [], report.seconds, report.peak_bytes)
-        self.outcomes.append(outcome)
-        return self._fits(outcome)
+    def _gathering_less(self, trial: Trial) -> Outcome:
+        """Spends the memory that is left on keeping gathered weights for backward."""
+        lean = _outcome(trial, trial.leanest, 0, [])
+        everything = sum(node.meta["val"].nbytes * repeats(node) for node in self.parameters.values())
+        if (keep := int(min(self.budget - lean.peak_bytes, everything))) <= 0:
+            return lean
+        keeping = _outcome(trial, trial.report(keep), keep, [])
+        return keeping if self._fits(keeping) and keeping.seconds < lean.seconds else lean
 
-    def _replicated(self) -> Layouts:
-        everywhere = dict.fromkeys(self.parameters, Placed.replicated(self.mesh.device_mesh).placements)
-        return Layouts(everywhere, everywhere, {})
+    def _recomputing(self, program: Program, keeping: Trial) -> Outcome:
+        """Recomputes as few layers as fit. The peak is convex in their number, so interpolating errs upward."""
+
+        def recomputing(layers: list[str]) -> Outcome:
+            trial = Trial(self.step, program, keeping.layouts, layers)
+            return _outcome(trial, trial.leanest, 0, layers)
+
+        lean, full, count = recomputing(self.layers), keeping.leanest, len(self.layers)
+        kept = self._fits(lean) and int(count * (self.budget - lean.peak_bytes) / (full.peak_bytes - lean.peak_bytes))
+        if kept and len(self.step.layers) == count:  # every layer was traced
+            return fewer if self._fits(fewer := recomputing(self.layers[:-kept])) else lean
+        if not kept or len(self.step.layers) > 1:
+            return lean
+        return lean._replace(
+            recomputed=self.layers[:-kept],
+            seconds=lean.seconds + kept / count * (full.seconds - lean.seconds),
+            peak_bytes=lean.peak_bytes + kept * (full.peak_bytes - lean.peak_bytes) // count,
+        )
+
+
+def _outcome(trial: Trial, report: GraphReport, keep_gathered_bytes: int, recomputed: list[str]) -> Outcome:
+    return Outcome(trial, report, keep_gathered_bytes, recomputed, report.seconds, report.peak_bytes)

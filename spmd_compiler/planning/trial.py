@@ -1,6 +1,7 @@
 """Runs the compiler's own passes on a training step in given layouts, and predicts its time and memory."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -24,12 +25,12 @@ class Layouts(NamedTuple):
 class Trial:
     """Solved once. It can then be scheduled with any budget for gathered weights."""
 
-    def __init__(self, step: TrainingStep, program: Program, layouts: Layouts, recompute: bool) -> None:
-        self.layouts, self.recompute, self.program = layouts, recompute, program.copy()
+    def __init__(self, step: TrainingStep, program: Program, layouts: Layouts, recompute: Collection[str] = ()) -> None:
+        self.layouts, self.program = layouts, program.copy()
         self._place(step)
-        regions = {layer: index for index, layer in enumerate(step.layers)}
-        for node in self.program.graph.nodes if recompute else ():
-            if node.meta.get(LAYER) and node.target is not ops.seam and not is_backward(node):
+        regions = {layer: index for index, layer in enumerate(recompute)}
+        for node in self.program.graph.nodes:
+            if node.meta.get(LAYER) in regions and node.target is not ops.seam and not is_backward(node):
                 node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": regions[node.meta[LAYER]]}
         passes.run([each for each in passes.PLANNING if each is not regather], self.program)
         self.leanest = self.report(0)

@@ -1,0 +1,66 @@
+"""Times the layout that `plan` chooses beside hand-written ones on two gloo ranks, and measures each one's memory.
+
+python -m tools.measure_plans [MODEL ...]
+"""
+
+import copy
+import functools
+import sys
+
+import torch
+import transformers as hf
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import spmd_compiler as spmd
+from spmd_compiler.report.text import size_text
+from tests import ranks
+from tools.bench import GPT2, training
+from tools.processes import growth_during, median_seconds
+
+LLAMA = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_hidden_layers=1, vocab_size=4096)
+MODELS = {  # a wide model with few tokens, and a narrow one with many
+    "llama": (LLAMA, (2, 128)),
+    "gpt2": (GPT2 | dict(n_embd=128, n_layer=1, n_positions=256, vocab_size=1024), (8, 256)),
+}
+
+
+def measure(mesh, name):
+    sizes, shape = MODELS[name]
+    reference = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **sizes, use_cache=False))
+    inputs = {key: torch.randint(1000, shape) for key in ("input_ids", "labels")}
+    parallel = spmd.standard_rules(reference, tensor_parallel="dp")
+    layouts = {
+        "chosen": {},
+        "data parallel": dict(pinned={"*": Replicate()}, batch=Shard(0)),
+        "fully sharded": dict(pinned={"*": Shard(0)}, batch=Shard(0)),
+        "context": dict(pinned={"*": Shard(0)}, batch=Shard(1)),
+        "tensor": dict(pinned=parallel, batch=Replicate()),
+        "tensor, rows cut": dict(pinned=parallel, batch=Shard(0)),
+        "replicated": dict(pinned={"*": Replicate()}, batch=Replicate()),
+    }
+    plans, steps, resident = {}, {}, {}
+    for layout, pins in layouts.items():
+        plan = plans[layout] = spmd.plan(reference, inputs, mesh, **pins)
+        model = spmd.distribute(copy.deepcopy(reference), mesh, plan)
+        batch = {key: distribute_tensor(x, mesh, plan.inputs[key]) for key, x in inputs.items()}
+        optimizer = torch.optim.AdamW(model.parameters())
+        steps[layout] = functools.partial(torch.compile(training(model, optimizer), backend="spmd"), batch)
+        steps[layout]()
+        held = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
+        resident[layout] = sum(x.to_local().nbytes for x in held)
+    seconds = median_seconds(steps, rounds=7, calls=3)
+    return [
+        f"| {name} | {layout} | {plan.seconds * 1e3:.0f} | {seconds[layout] * 1e3:.0f} | {size_text(plan.peak_bytes)} "
+        f"| {size_text(resident[layout] + growth_during(steps[layout]))} |"
+        for layout, plan in plans.items()
+    ]
+
+
+if __name__ == "__main__":
+    from tools import measure_plans  # the ranks find `measure` by its module's name
+
+    ranks.SECONDS = 1800
+    print(f"| Model | Layout | Predicted ms | Measured ms | Predicted peak | Measured peak |\n{'|---' * 6}|")
+    for each in sys.argv[1:] or MODELS:
+        print("\n".join(ranks.run((2,), measure_plans.measure, name=each)[0]), flush=True)
+        ranks.close()

@@ -1,0 +1,40 @@
+"""What the measuring tools share."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+
+def memory(field="VmRSS"):
+    """Of this process, in bytes. Linux only."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def growth_during(function):
+    """How far resident memory peaks above its level before the call. From now on, freed tensors leave it at once."""
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD
+    gc.collect()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory()
+    function()
+    return memory("VmHWM") - before
+
+
+def median_seconds(contenders, rounds, calls):
+    """Of one call of each function, all warm. They take turns, so that a slow minute hits all alike."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            dist.barrier()
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            seconds[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(each) for name, each in seconds.items()}
