@@ -70,7 +70,7 @@ PROFILES = {
     "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
     "a100": Profile(19.5e12, 312e12, 2.039e12, Link(1e-5, 300e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
     "h100": Profile(67e12, 989e12, 3.35e12, Link(1e-5, 450e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
-    "b200": Profile(75e12, 2250e12, 8e12, Link(1e-5, 900e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
+    "b200": Profile(80e12, 2250e12, 8e12, Link(1e-5, 900e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
 }
 
 ProfileArgument = str | os.PathLike | Profile

@@ -44,7 +44,7 @@ def distribute(
             rules.check_fits(module, mesh)
         placements = match_rules(module, mesh, rules.parameters if isinstance(rules, Plan) else rules)
         for x, (name, *_) in names.items():
-            if isinstance(x, DTensor):
+            if isinstance(x, DTensor) and isinstance(x, nn.Parameter):
                 raise SpmdError(f"cannot place {name}: it is a DTensor already")
         checkpoint = None if weights is None else Checkpoint(weights, module)
     placed = {
