@@ -9,7 +9,7 @@ from spmd_compiler.report.memory import KINDS
 from spmd_compiler.report.records import GraphReport
 
 WIDTH, MARGIN, LANE, CHART = 960, 90, 26, 150  # pixels
-FEW_CHILDREN = 12  # a module with more starts closed
+FEW_CHILDREN = 12  # the children of a module with more start closed
 
 
 def as_html(graphs: list[GraphReport]) -> str:
@@ -24,12 +24,15 @@ def as_html(graphs: list[GraphReport]) -> str:
 
 def _section(graph: GraphReport) -> str:
     summary = "".join(f"<li>{escape(line)}</li>" for line in text.summary(graph))
+    is_folded = any(collective.repeats > 1 for collective in graph.collectives)
+    folded = " A repeated layer is drawn once, with the time and the memory of all." * is_folded
     legend = "".join(f'<span><i class="kind{index}"></i>{kind}</span>' for index, kind in enumerate(KINDS))
     return (
         f"<section><h2>{escape(graph.title)}</h2><ul>{summary}</ul>"
-        f'<h3>Timeline</h3><p class="note">Predicted, with no overlap. Point at a bar for its op and line.</p>'
+        "<h3>Timeline</h3>"
+        f'<p class="note">Predicted, with no overlap. Point at a bar for its op and line.{folded}</p>'
         f'{_timeline(graph)}<p class="legend">{legend}</p>'
-        f"<h3>Layouts</h3>{_tree([(name.split('.'), layout) for name, layout in graph.inputs.items()], True)}"
+        f"<h3>Layouts</h3>{_tree([(name.split('.'), layout) for name, layout in graph.inputs.items()])}"
         f"{_table('Collectives', *text.collectives(graph))}{_table('Fallbacks', *text.fallbacks(graph))}</section>"
     )
 
@@ -62,20 +65,25 @@ def _label(x: int, y: int, words: str) -> str:
     return f'<text x="{x}" y="{y}">{escape(words)}</text>'
 
 
-def _tree(leaves: list[tuple[list[str], str]], is_open: bool) -> str:
+def _tree(leaves: list[tuple[list[str], str]]) -> str:
+    """Numbered neighbours with the same layouts share one entry."""
     children: dict[str, list[tuple[list[str], str]]] = {}
     for (first, *rest), layout in leaves:
         children.setdefault(first, []).append((rest, layout))
+    runs = [
+        list(run) for _, run in itertools.groupby(children, lambda name: children[name] if name.isdigit() else name)
+    ]
     parts = []
-    for index, (name, below) in enumerate(children.items()):
+    for first, *others in runs:
+        name, below = f"{first} to {others[-1]}" if others else first, children[first]
         if len(below) == 1 or not all(rest for rest, _ in below):
             parts += [
                 f'<div class="leaf"><span>{escape(".".join([name, *rest]))}</span><code>{escape(layout)}</code></div>'
                 for rest, layout in below
             ]
         else:
-            opens = is_open and (index == 0 if name.isdigit() else len(children) <= FEW_CHILDREN)
-            parts.append(f"<details{' open' * opens}><summary>{escape(name)}</summary>{_tree(below, True)}</details>")
+            opened = " open" * (len(runs) <= FEW_CHILDREN)
+            parts.append(f"<details{opened}><summary>{escape(name)}</summary>{_tree(below)}</details>")
     return "".join(parts)
 
 
