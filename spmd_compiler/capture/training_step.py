@@ -40,7 +40,7 @@ class TrainingStep:
     layers: Layers
     parameters: list[str]
     trained: list[str]
-    inputs: list[str]
+    inputs: dict[str, torch.Size]
 
 
 def trace_step(
@@ -97,7 +97,7 @@ def trace_step(
             node.replace_all_uses_with(node.args[1])
             graph.graph.erase_node(node)
     graph.graph.eliminate_dead_code()
-    return TrainingStep(graph, fake_mode, layers, list(parameters), trained, list(given))
+    return TrainingStep(graph, fake_mode, layers, list(parameters), trained, {n: x.shape for n, x in given.items()})
 
 
 def _input_name(path: tuple) -> str:

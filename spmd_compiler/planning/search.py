@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Shard
 
 from spmd_compiler.capture.training_step import TrainingStep
 from spmd_compiler.layout import with_state
@@ -78,13 +78,19 @@ class Search:
             order = [first, *axes[:first], *axes[first + 1 :]]
             found.append(divide(self.program.copy(), self.step.trained, self.pins, order))
         found = [each for each in found if each.seconds <= CLOSE_ENOUGH * min(other.seconds for other in found)]
-        return found + [self._megatron(found[0])] * bool(self.parallel_dims)
+        return found + [self._megatron()] * bool(self.parallel_dims)
 
-    def _megatron(self, other: Division) -> Division:
+    def _megatron(self) -> Division:
         """The usual recipe over the fastest links. It can win once memory is short, which `divide` does not see."""
         fastest, everywhere = self._by_speed[0], Placed.replicated(self.mesh.device_mesh).placements
         cut = {name: with_state(everywhere, fastest, Shard(dim)) for name, dim in self.parallel_dims.items()}
-        inputs = {name: with_state(each, fastest, Replicate()) for name, each in other.inputs.items()}
+        inputs = dict.fromkeys(self.step.inputs, everywhere)
+        for name, shape in self.step.inputs.items():
+            left = list(shape[:2])  # rows, and then tokens
+            for axis, ranks in enumerate(self.mesh.ranks):
+                if axis != fastest and (dims := [dim for dim, size in enumerate(left) if size % ranks == 0]):
+                    inputs[name] = with_state(inputs[name], axis, Shard(dims[0]))
+                    left[dims[0]] //= ranks
         return Division({name: cut.get(name, everywhere) for name in self.parameters}, inputs | self.pins.inputs)
 
     def _storages(self, division: Division) -> Iterator[Layouts]:
@@ -93,6 +99,7 @@ class Search:
 
         def further(name: str, placements: Placements, axes: Iterable[int]) -> Placements:
             shape = self.parameters[name].meta["val"].shape
+            axes = axes if len(shape) > 1 else data_axes.intersection(axes)  # a vector is not worth another collective
             return cut_further(Placed(self.mesh.device_mesh, placements), shape, axes).placements
 
         for count in range(len(self._by_speed), -1, -1):
