@@ -1,16 +1,22 @@
 """Chooses a strategy for every node: the cheapest along one mesh axis, given the others, until none improves."""
 
 import functools
+import itertools
+import math
+from collections.abc import Iterable
 
 from spmd_compiler.layout import with_state
 from spmd_compiler.program import DEMANDS, LAYOUT, PLACED, STRATEGY, Program, is_getitem, is_tensor
 from spmd_compiler.solver.candidates import find_options
 from spmd_compiler.solver.elimination import minimise
-from spmd_compiler.solver.factoring import Factoring, Option, Strategy
+from spmd_compiler.solver.factoring import Option, Strategy
 from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Vertex, build_vertices
 
 MOST_SWEEPS = 2
+LARGEST_JOINT = 50_000  # pairs of strategies; a smaller problem is solved once more, for all axes at once
+
+Seen = dict[Vertex, list[dict[Option, None]]]  # the options that have been offered, by axis
 
 
 def propagate(program: Program) -> None:
@@ -27,29 +33,53 @@ def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
     for vertex in pins:  # a pin comes into force along an axis when that axis is first solved
         vertex.strategy = Strategy(None, tuple(map(_cleared, vertex.strategy.options)))
     axes = [axis for axis in order if program.mesh.ranks[axis] > 1]
-    intern = program.memos.setdefault(Strategy, functools.cache(_valid_strategy))
+    seen: Seen = {vertex: [{} for _ in program.mesh.ranks] for vertex in vertices}
     settled, cost = 0, 0.0
     for axis in axes * MOST_SWEEPS:
         if settled == len(axes):
             break
         options = find_options(vertices, program.mesh, axis, {vertex: pin[axis] for vertex, pin in pins.items()})
-        strategies = {
-            vertex: [
-                strategy
-                for option in options[vertex]
-                if (strategy := intern(vertex.strategy.factoring, with_state(vertex.strategy.options, axis, option)))
-            ]
-            for vertex in vertices
-        }
-        problem, choices = pricing.problem(strategies)
-        cost = problem.cost(picks := minimise(problem))
-        chosen = [each[index].strategy for each, index in zip(choices, picks, strict=True)]
-        changed = any(
-            strategy.options != vertex.strategy.options for vertex, strategy in zip(vertices, chosen, strict=True)
-        )
-        settled = 1 if changed else settled + 1
-        for vertex, strategy in zip(vertices, chosen, strict=True):
-            vertex.strategy = strategy
+        before = [vertex.strategy.options for vertex in vertices]
+        for vertex in vertices:
+            seen[vertex][axis] |= dict.fromkeys(options[vertex])
+        along_axis = {v: [with_state(v.strategy.options, axis, option) for option in options[v]] for v in vertices}
+        cost = _choose(pricing, {v: _valid(program, v, each) for v, each in along_axis.items()}, math.inf)
+        settled = settled + 1 if before == [vertex.strategy.options for vertex in vertices] else 1
+    if len(axes) > 1 and _joint_size(seen) <= LARGEST_JOINT:
+        return _choose(pricing, joint_strategies(program, seen), cost)
+    return cost
+
+
+def joint_strategies(program: Program, seen: Seen) -> dict[Vertex, list[Strategy]]:
+    """Every combination of the options that were seen along each axis."""
+
+    def of(vertex: Vertex) -> list[Strategy]:
+        by_axis = [each or [option] for each, option in zip(seen[vertex], vertex.strategy.options, strict=True)]
+        strategies = _valid(program, vertex, itertools.product(*by_axis))
+        if freedom := vertex.freedom:
+            shape = vertex.inputs[0].tensor.shape
+            return [each for each in strategies if program.mesh.placed_as(each.operands[0], shape, freedom.mesh)]
+        return strategies
+
+    return {vertex: of(vertex) for vertex in seen}
+
+
+def _joint_size(seen: Seen) -> int:
+    counts = {vertex: math.prod(len(each) or 1 for each in by_axis) for vertex, by_axis in seen.items()}
+    return sum(counts[vertex] * counts[value.producer] for vertex in seen for value in vertex.inputs)
+
+
+def _valid(program: Program, vertex: Vertex, candidates: Iterable[tuple[Option, ...]]) -> list[Strategy]:
+    intern = program.memos.get(Strategy) or program.memos.setdefault(Strategy, functools.cache(Strategy))
+    return [strategy for options in candidates if (strategy := intern(vertex.strategy.factoring, options)).is_valid]
+
+
+def _choose(pricing: Pricing, strategies: dict[Vertex, list[Strategy]], to_beat: float) -> float:
+    problem, choices = pricing.problem(strategies)
+    if (cost := problem.cost(picks := minimise(problem))) >= to_beat * (1 - 1e-6):
+        return to_beat
+    for vertex, each, index in zip(pricing.vertices, choices, picks, strict=True):
+        vertex.strategy = each[index].strategy
     return cost
 
 
@@ -77,8 +107,3 @@ def record(program: Program, vertices: list[Vertex]) -> None:
 
 def _cleared(option: Option) -> Option:
     return Option(None, (None,) * len(option.operands), (None,) * len(option.results))
-
-
-def _valid_strategy(factoring: Factoring | None, options: tuple[Option, ...]) -> Strategy | None:
-    strategy = Strategy(factoring, options)
-    return strategy if strategy.is_valid else None

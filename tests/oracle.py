@@ -8,7 +8,6 @@ from scipy import optimize, sparse
 
 from spmd_compiler import passes
 from spmd_compiler.passes import propagate
-from spmd_compiler.solver.factoring import Strategy
 
 
 def optimum(problem):
@@ -41,17 +40,10 @@ def gap(traced, ranks, placements, **options):
         return options
 
     def solving(program, pricing, order):
-        solved.update(pricing=pricing, cost=solve(program, pricing, order), mesh=program.mesh)
+        solved.update(pricing=pricing, cost=solve(program, pricing, order), program=program)
 
     with mock.patch.dict(namespace, find_options=finding, solve=solving):
         traced.plan(ranks, placements, passes.PLANNING, **options)
 
-    def strategies(vertex):
-        for options in itertools.product(*found[vertex]):
-            if (strategy := Strategy(vertex.strategy.factoring, options)).is_valid and (
-                not vertex.freedom or solved["mesh"].placed_as(strategy.operands[0], vertex.inputs[0].tensor.shape)
-            ):
-                yield strategy
-
-    best = optimum(solved["pricing"].problem({vertex: list(strategies(vertex)) for vertex in found})[0])
+    best = optimum(solved["pricing"].problem(namespace["joint_strategies"](solved["program"], found))[0])
     return solved["cost"] / best if best > 1e-9 else 1.0
