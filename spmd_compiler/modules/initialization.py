@@ -81,7 +81,7 @@ class _Target:
 
     def write_elementwise(self, op: Any, args: tuple, kwargs: dict) -> bool:
         if op in (aten.uniform_.default, aten.normal_.default):
-            first, second = [*args, *[0.0, 1.0][len(args) :]]
+            first, second = args + (0.0, 1.0)[len(args) :]  # the mean and the deviation, or the bounds
             kind, scale = ("normal", second) if op is aten.normal_.default else ("uniform", second - first)
             self.pending = [functools.partial(self._draw, next(self.streams), kind, scale, first)]
         elif op in _FILLS or torch.Tag.pointwise in op.tags:
