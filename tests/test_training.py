@@ -98,6 +98,24 @@ def test_gradients_that_leave_the_graph_accumulate_in_their_parameters_placement
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("breaks_after", ["0", "2"])
+def test_a_step_with_a_graph_break_in_its_forward_pass_still_learns(mesh, breaks_after):
+    reference, model = network(), spmd.distribute(network(), mesh, {"*": Shard(0)})
+    model.get_submodule(breaks_after).register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    (expected, _), (step, _) = (trainer(each, OPTIMIZERS["adamw"]) for each in (reference, model))
+    for x in torch.randn(3, 8, 1, 6):
+        assert_close(torch.compile(step, backend="spmd_eager")(spread(x, mesh, Shard(0))), expected(x))
+    assert_close(list(model.parameters()), list(reference.parameters()))
+
+
+@on_ranks(2)
+def test_backward_reaches_the_weights_behind_a_loss_from_outside(mesh):
+    weight = spread(trainable(4), mesh, Shard(0))
+    torch.compile(lambda loss: (loss * 3).backward(), backend="spmd_eager")((weight * 2).sum())
+    assert_close(weight.grad, torch.full((4,), 6.0))
+
+
+@on_ranks(2)
 def test_a_hook_on_a_parameter_runs(mesh):
     weight = spread(trainable(4), mesh, Shard(0))
     weight.register_hook(lambda grad: grad * 3)

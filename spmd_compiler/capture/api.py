@@ -52,7 +52,7 @@ def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwarg
     if name == "item" and whole_step.in_optimizer(tx):  # Adafactor's scalars stay tensors, and the host does not wait
         return stock(x, tx, "clone", [], {})
     if name == "backward":
-        whole_step.break_for_hooks(tx)
+        whole_step.break_before_backward(tx)
     if name in _METHODS and _origin(x):
         return _METHODS[name](tx, x, *args, **kwargs)
     return stock(x, tx, name, args, kwargs)

@@ -80,11 +80,19 @@ def record_leaf(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any
     return variable
 
 
-def break_for_hooks(tx: Any) -> None:
-    """A traced `backward()` would skip the hooks that were put on a parameter outside the graph."""
-    for variable in (*tx.output.leaf_var_creation_order, *tx.output.input_source_to_var.values()):
+def break_before_backward(tx: Any) -> None:
+    """A traced `backward()` sees only its own graph, and would silently skip what autograd has outside it."""
+    inputs = list(tx.output.input_source_to_var.values())
+    for variable in (*tx.output.leaf_var_creation_order, *inputs):
         if getattr(example(variable.as_proxy().node), _HAS_HOOKS, False):
-            explanation = "An input has a gradient hook, which only eager or compiled autograd runs."
-            unimplemented(
-                gb_type="backward() with hooks", context=str(variable.source), explanation=explanation, hints=[]
-            )
+            _leave_to_autograd(variable, "has a gradient hook")
+    for variable in inputs:
+        if getattr(variable, "has_grad_fn", False) and variable.requires_grad:
+            _leave_to_autograd(variable, "was computed outside this graph")
+
+
+def _leave_to_autograd(variable: Any, reason: str) -> None:
+    explanation = f"An input {reason}, which only eager or compiled autograd can follow."
+    unimplemented(
+        gb_type="backward() beyond the graph", context=str(variable.source), explanation=explanation, hints=[]
+    )
