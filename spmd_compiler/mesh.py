@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
@@ -194,7 +195,7 @@ def _line(mesh: DeviceMesh, axis: int) -> list[int]:
 
 @functools.lru_cache(maxsize=64)
 def _rank_array(mesh: DeviceMesh) -> np.ndarray:
-    with _disable_current_modes():
+    with _disable_current_modes(), torch.device("cpu"):
         return mesh.mesh.numpy()
 
 

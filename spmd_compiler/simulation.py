@@ -29,7 +29,7 @@ Coordinate = tuple[int, ...]
 
 class SimulatedMesh(Mesh):
     def __init__(self, ranks: Sequence[int], names: tuple[str, ...] | None = None, device_type: str = "cpu") -> None:
-        numbers = torch.arange(math.prod(ranks)).view(*ranks)
+        numbers = torch.arange(math.prod(ranks), device="cpu").view(*ranks)
         super().__init__(DeviceMesh(device_type, numbers, mesh_dim_names=names, _init_backend=False, _rank=0))
         self.groups = [SimpleNamespace(group_name=str(axis)) for axis in range(len(ranks))]
 

@@ -50,5 +50,5 @@ def test_a_step_stays_on_the_device(name):
     program = Program(step.module, mesh, Options.parse({}, None, "cuda", False), Symbols(), step.fake_mode)
     nodes = LocalProgram(Trial(step, program, layouts).program, [None], 1, {}).module.graph.nodes
     values = [x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")) if x is not None]
-    assert all(isinstance(x, torch.Tensor) and x.device == CUDA for x in values)
+    assert all(type(x) is int or x.device == CUDA for x in values)  # a value read by the host would be symbolic
     assert any("all_gather_into_tensor" in node.name for node in nodes)

@@ -54,7 +54,7 @@ def trace_step(
     fake_mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
     leaves, structure = pytree.tree_flatten_with_path((args, dict(kwargs)))
     given = {_input_name(path): x for path, x in leaves if isinstance(x, Tensor)}
-    with folded(module, layers), contextlib.ExitStack() as stack:
+    with folded(module, layers), torch.device("cpu"), contextlib.ExitStack() as stack:
         parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
         trained = [name for name, x in parameters.items() if x.requires_grad]
         origins = _Origins(module, layers, stack)
