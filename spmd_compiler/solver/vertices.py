@@ -98,7 +98,7 @@ def build_vertices(program: Program) -> list[Vertex]:
             by_node[node].follows = exits[follows.output]
     first_seams: dict[Any, Vertex] = {}
     for node in program.graph.find_nodes(op="call_function", target=ops.seam):
-        first = first_seams.setdefault((node.meta[LAYER], is_backward(node)), by_node[node])
+        first = first_seams.setdefault((node.meta.get(LAYER), is_backward(node)), by_node[node])
         by_node[node].twin = None if first.node is node else first
     return vertices
 
