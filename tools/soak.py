@@ -34,7 +34,7 @@ def loading():
         model.save_pretrained(folder)
         print(f"the model has {sum(x.nbytes for x in model.parameters()) / 1e9:.2f} GB")
         for layout, source in [("fully_sharded", folder), ("tensor_parallel", folder), ("fully_sharded", None)]:
-            grown = max(ranks.run((2,), soak.load, folder=source, layout=layout))
+            grown = max(ranks.run((2,), load, folder=source, layout=layout))
             print(f"{layout}, {'loaded' if source else 'initialised'}: a rank grows by at most {grown / 1e9:.2f} GB")
             ranks.close()
 
@@ -61,7 +61,7 @@ def train(mesh):
 
 
 def steps():
-    print("\n".join(ranks.run((2,), soak.train)))
+    print("\n".join(ranks.run((2,), train)))
 
 
 if __name__ == "__main__":
