@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -120,15 +120,15 @@ def _update(loss: Tensor, weights: dict[str, Tensor], moments: dict[str, tuple],
     gradients, norms, updated = dict(zip(weights, found, strict=True)), [], []
     with torch.no_grad():
         for name, gradient in gradients.items():
-            with origins.updating(name):
-                norms.append(gradient.float().square().sum())
-        with origins.updating(""):
-            scale = (torch.stack(norms).sum().sqrt() + 1e-6).reciprocal().clamp(max=1)
+            origins.turn_to_update(name)
+            norms.append(gradient.float().square().sum())
+        origins.turn_to_update("")
+        scale = (torch.stack(norms).sum().sqrt() + 1e-6).reciprocal().clamp(max=1)
         for name, gradient in gradients.items():
-            with origins.updating(name):
-                clipped, (first, second) = gradient * scale, moments[name]
-                first, second = first * 0.9 + clipped, second * 0.99 + clipped * clipped
-                updated += [weights[name] - first / second.sqrt(), first, second]
+            origins.turn_to_update(name)
+            clipped, (first, second) = gradient * scale, moments[name]
+            first, second = first * 0.9 + clipped, second * 0.99 + clipped * clipped
+            updated += [weights[name] - first / second.sqrt(), first, second]
     return [*found, *updated]
 
 
@@ -151,10 +151,8 @@ class _Origins(TorchDispatchMode):
     def layer_of(self, parameter: str) -> str | None:
         return next((name for name in self.layers if parameter.startswith(f"{name}.")), None)
 
-    @contextlib.contextmanager
-    def updating(self, parameter: str) -> Iterator[None]:
+    def turn_to_update(self, parameter: str) -> None:
         self.layer, self.in_update = self.layer_of(parameter), True
-        yield
 
     def check_calls(self) -> None:
         if any(len(names) > 1 and self.entered.count(name) != 1 for name, names in self.layers.items()):

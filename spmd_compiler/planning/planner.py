@@ -22,7 +22,6 @@ from spmd_compiler.planning.layers import find_layers, unfolded
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
 from spmd_compiler.profiles import Profile, ProfileArgument
-from spmd_compiler.program import NAME, PARAMETER
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
 from spmd_compiler.simulation import SimulatedMesh
@@ -62,10 +61,10 @@ def plan(
     pins = _parameter_pins(module, meshes[0], pinned or {})
     progress("tracing")
     step = _trace(module, inputs, pins, autocast, options.profile)
-    outcomes = []
+    outcomes, dims = [], parallel_dims(module)
     for each in meshes:
         fixed = Division(pins, _input_pins(step, each, batch))
-        outcomes += Search(step, each, options, fixed, parallel_dims(module), budget, progress).run()
+        outcomes += Search(step, each, options, fixed, dims, budget, progress).run()
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
         fastest = min(outcome.seconds for outcome in fitting)
         return _as_plan(module, step, next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE))
@@ -114,12 +113,11 @@ def _parameter_pins(module: nn.Module, mesh: Mesh, rules: Rules) -> dict[str, Pl
 
 
 def _input_pins(step: TrainingStep, mesh: Mesh, batch: LayoutArgument | None) -> dict[str, Placements]:
-    nodes = [n for n in step.module.graph.find_nodes(op="placeholder") if NAME in n.meta and not n.meta.get(PARAMETER)]
     if batch is None:
         return {}
     return {
-        n.meta[NAME]: parse_placements(batch if n.meta["val"].ndim else {}, mesh.device_mesh, n.meta["val"].ndim)
-        for n in nodes
+        name: parse_placements(batch if shape else {}, mesh.device_mesh, len(shape))
+        for name, shape in step.inputs.items()
     }
 
 

@@ -20,7 +20,7 @@ from spmd_compiler.report.memory import STATE, WEIGHTS
 from spmd_compiler.sizes import Symbols
 
 CLOSE_ENOUGH = 1.05  # what comes this near to the best so far is followed further
-PRICE = 1.0  # with memory short, saving the whole budget for backward counts as much as this many steps
+PRICE = 1.0  # with memory short, all that is not weights or state counts as much as this many steps
 
 
 class Outcome(NamedTuple):

@@ -19,6 +19,7 @@ from spmd_compiler.program import (
     Program,
     communicates,
     is_backward,
+    is_getitem,
     is_heavy,
     is_input_write,
     is_tensor,
@@ -116,11 +117,7 @@ def _is_needed(node: fx.Node, costly: bool) -> bool:
 
 def _is_alias(node: fx.Node) -> bool:
     is_slice = node.target is ops.reshard and not node.meta[STEP].move.communicates
-    return is_slice or (is_view(node) and not _selects(node))
-
-
-def _selects(node: fx.Node) -> bool:
-    return node.op == "call_function" and node.target.__name__ == "getitem"
+    return is_slice or (is_view(node) and not is_getitem(node))
 
 
 def _is_kernel(node: fx.Node) -> bool:
@@ -134,7 +131,7 @@ def _is_elementwise(node: fx.Node) -> bool:
         return False
     reduces = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.amax, aten.amin, aten.any, aten.argmax)
     own_kernel = getattr(node.target, "overloadpacket", None) in _KERNELS
-    return not (reduces or own_kernel or _is_kernel(node) or _selects(node) or node.target is ops.seam)
+    return not (reduces or own_kernel or _is_kernel(node) or is_getitem(node) or node.target is ops.seam)
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

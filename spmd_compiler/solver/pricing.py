@@ -34,8 +34,9 @@ class Pricing:
     def __init__(self, program: Program, vertices: list[Vertex]) -> None:
         self.cost, self.vertices = program.cost, vertices
         self.batch_axes = roles.batch_axes(vertices)
-        self.bucketed = roles.bucketed_axes(vertices, roles.before_heavy(vertices), self.batch_axes)
-        self.widened = roles.widened_gradients(vertices)
+        urgent = roles.before_heavy(vertices)
+        self.bucketed = roles.bucketed_axes(vertices, urgent, self.batch_axes)
+        self.widened = roles.widened_gradients(vertices, urgent)
         self.memory_price = program.options.memory_price
         self.saved = roles.saved_values(vertices) if self.memory_price else set()
         self._edge = program.memos.setdefault(_edge_costs, functools.cache(functools.partial(_edge_costs, self.cost)))

@@ -46,9 +46,9 @@ def bucketed_axes(vertices: list[Vertex], urgent: set[Value], batch: frozenset[i
     }
 
 
-def widened_gradients(vertices: list[Vertex]) -> set[Value]:
+def widened_gradients(vertices: list[Vertex], urgent: set[Value]) -> set[Value]:
     """The 16-bit values on their way to becoming the gradient of a float32 weight."""
-    urgent, found = before_heavy(vertices), set[Value]()
+    found: set[Value] = set()
     for vertex in reversed(vertices):
         factoring, result = vertex.strategy.factoring, vertex.outputs[0] if vertex.outputs else None
         if result and factoring and factoring.linear_options and not vertex.strategy.is_heavy:
