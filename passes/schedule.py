@@ -1,7 +1,8 @@
 """Puts collectives into buckets and orders the graph around them.
 
 Heavy ops keep their order. A collective waits in a bucket until one of them needs it or the bucket is full, and the
-ops behind it wait with it. Collectives on weights are taken from ahead, one bucket before they are needed.
+ops behind it wait with it. Collectives on weights are taken from ahead, one bucket before they are needed. A small
+bucket that needs only the inputs, such as a count of labels, starts before all else, which hides its latency.
 """
 
 import collections
@@ -28,6 +29,7 @@ from spmd_compiler.program import (
 from spmd_compiler.routes import Move
 
 SMALLEST_STORED = 1 << 18  # bytes
+ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it
 
 
 class Channel(NamedTuple):
@@ -80,7 +82,9 @@ class _Scheduler:
             if is_heavy(node) or node in self.urgent:
                 self.urgent.update(node.all_input_nodes)
         self.ahead: dict[Channel, collections.deque[fx.Node]] = collections.defaultdict(collections.deque)
-        for node in self._prefetchable():
+        self.prefetchable = dict.fromkeys(self._prefetchable())
+        self.early: set[fx.Node] = set()
+        for node in self.prefetchable:
             self.ahead[self.channel[node]].append(node)
 
     def run(self) -> list[fx.Node]:
@@ -96,6 +100,10 @@ class _Scheduler:
                 self._overlap()
         for node in self.position:
             self._force(node)
+        for node in reversed(self.order):
+            if node in self.early:
+                self.early.update(node.all_input_nodes)
+        self.order.sort(key=lambda node: node not in self.early)
         return self.order + writes  # inputs change last, after everything that reads them
 
     def _bytes(self, node: fx.Node) -> int:
@@ -158,12 +166,15 @@ class _Scheduler:
                 self._start(channel)
 
     def _start(self, channel: Channel) -> list[fx.Node]:
-        members = list(self.open[channel])
+        members = sorted(self.open[channel], key=lambda node: self.size[node] % ALIGNMENT != 0)
+        link = self.program.cost.links[channel.axis]
+        is_small = self.open_bytes.pop(channel) < min(link.latency * link.bandwidth, self.limit)
         self.open[channel].clear()
-        self.open_bytes[channel] = 0
         values = [member.args[0] for member in members]
         start = self.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
         start.meta[BUCKET] = (channel, [member.meta[STEP] for member in members])
+        if is_small and self.prefetchable.keys() >= set(members):
+            self.early.add(start)
         self.order.append(start)
         self.done.add(start)
         for index, member in enumerate(members):

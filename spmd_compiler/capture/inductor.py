@@ -25,6 +25,7 @@ DEFAULTS = {
     "reorder_for_peak_memory": False,
     "reorder_for_compute_comm_overlap": False,
     "size_asserts": False,  # the boundary has checked the inputs' strides
+    "alignment_asserts": False,
 }
 
 
@@ -63,7 +64,7 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i, x in enumerate(output.args[0]) if isinstance(x, fx.Node)]
         compile_fx._recursive_record_user_visible_output_idxs(module)
-        return compile_fx.compile_fx_inner(
+        compiled = compile_fx.compile_fx_inner(
             module,
             local.inputs,
             static_input_idxs=static,
@@ -72,6 +73,13 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
             is_backward=phase == "backward",
             is_inference=phase == "inference",
         )
+
+    def run(args: list[Any]) -> Any:
+        # AOTAutograd keeps the books. The autograd kernels of collectives are written in Python, and slow.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return compiled(args)
+
+    return run
 
 
 def _compute_scalars_once(graph: fx.Graph) -> None:
