@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
+import transformers
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import spmd_compiler as spmd
@@ -130,11 +131,12 @@ def test_local_strides_need_not_match_the_global_ones(mesh):
 def uses_every_patch(mesh):
     weight = torch.nn.Parameter(spread(torch.randn(4, 4), mesh, Shard(0)))
     optimizer = torch.optim.Adam([weight])
-
+    logger = transformers.logging.get_logger("transformers.test")
     torch._dynamo.mark_static_address(weight, guard=True)
 
     def step(x):
         hidden = x @ weight
+        logger.warning_once("as Hugging Face models do")
         assert isinstance(hidden, DTensor) and isinstance(weight, torch.nn.Parameter) and hasattr(hidden, "to_local")
         assert x.placements == (Shard(0),)
         again = DTensor.from_local(spmd.constrain(hidden, Shard(1)).to_local(), mesh, [Shard(1)])

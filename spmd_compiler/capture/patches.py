@@ -67,6 +67,9 @@ PATCHES = {
     "leaves": Patch(
         builder.VariableBuilder, "wrap_tensor", whole_step.record_leaf, "Let backward() find every parameter."
     ),
+    "warnings": Patch(
+        variables.misc.LoggingLoggerVariable, "call_method", whole_step.log_once, "A warning must not split the step."
+    ),
     "not": Patch(
         variables.BuiltinVariable, "call_function", api.call_builtin, "On 2.13, `not (x, y)` is a graph break."
     ),

@@ -54,6 +54,14 @@ def in_optimizer(tx: Any) -> bool:
     return tx.output.current_tx.f_code.co_filename.startswith(torch.optim.__path__[0])
 
 
+def log_once(stock: Callable[..., Any], logger: Any, tx: Any, name: str, args: list, kwargs: dict) -> Any:
+    """Hugging Face's loggers print such a message only the first time, so it may as well be while tracing."""
+    if name not in ("warning_once", "info_once") or kwargs or not all(each.is_python_constant() for each in args):
+        return stock(logger, tx, name, args, kwargs)
+    getattr(logger.value, name)(*(each.as_python_constant() for each in args))
+    return variables.ConstantVariable.create(None)
+
+
 def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
     """A learning rate enters the graph as a tensor."""
     if type(value) is float and in_optimizer(builder.tx) and re.search(r"param_groups.*\['lr'\]$", builder.source.name):
