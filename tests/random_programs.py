@@ -31,10 +31,38 @@ STEPS = {
     "index": lambda x, y, dim, k: x.index_select(dim, torch.arange(5) * (k + 1) % x.shape[dim]),
     "write": lambda x, y, dim, k: _written(x, y, dim, k % x.shape[dim]),
     "matmul": lambda x, y, dim, k: x @ y.mT / 4 if x.ndim > 1 and x.shape[-2] < 16 else x * y.sum(),
+    "variance": lambda x, y, dim, k: y * (x.var(dim, correction=0, keepdim=True) + 1).rsqrt(),
+    "product": lambda x, y, dim, k: y * x.cos().prod(dim, keepdim=True),
+    "logcumsumexp": lambda x, y, dim, k: x.logcumsumexp(dim),
+    "triangle": lambda x, y, dim, k: x.tril(k - 1) + y.triu(k) if x.ndim > 1 else x,
+    "diagonal": lambda x, y, dim, k: x.diagonal(0, dim, dim - 1) if x.ndim > 1 else x,
+    "stride": lambda x, y, dim, k: x[(*[slice(None)] * dim, slice(None, None, k + 1))],
+    "stack": lambda x, y, dim, k: torch.stack([x, y], dim).flatten(dim, dim + 1) if x.shape[dim] < 30 else x,
+    "repeat": lambda x, y, dim, k: x.repeat_interleave(2, dim) if k % 2 else x.tile([2, *[1] * (x.ndim - dim - 1)]),
+    "windows": lambda x, y, dim, k: x.unfold(dim, min(k + 1, x.shape[dim]), 2).mean(-1),
+    "gather": lambda x, y, dim, k: x.gather(dim, _indices(x, dim, k)),
+    "scatter": lambda x, y, dim, k: x.scatter_add(dim, _indices(x, dim, k), y),
+    "entropy": lambda x, y, dim, k: (
+        y
+        * F.cross_entropy(x.flatten(0, -2), _indices(x, -1, k)[..., 0].flatten(), ignore_index=1, reduction="sum").cos()
+        if x.ndim > 1
+        else x
+    ),
+    "pool": lambda x, y, dim, k: F.avg_pool1d(x.reshape(-1, 1, x.shape[-1]), 3, k + 1, 1),
+    "resize": lambda x, y, dim, k: F.interpolate(x.reshape(-1, 1, x.shape[-1]), 3 * k + 2, mode="linear"),
+    "attend": lambda x, y, dim, k: (
+        F.scaled_dot_product_attention(*(z.reshape(1, -1, *x.shape[-2:]) for z in (x, y, y.sin())), is_causal=k > 1)[0]
+        if x.ndim > 1
+        else x
+    ),
     "convolve": lambda x, y, dim, k: F.conv1d(
         x.reshape(-1, 1, x.shape[-1]), y.flatten()[:1].expand(2, 1, 3), stride=k + 1, padding=1
     ),
 }
+
+
+def _indices(x, dim, k):
+    return (torch.arange(x.numel()) * (k + 2) // 3 % x.shape[dim]).view(x.shape)
 
 
 def _written(x, y, dim, index):

@@ -12,6 +12,7 @@ from tests.ranks import run
 from tests.simulated import Traced
 
 EXAMPLES = int(os.environ.get("SPMD_EXAMPLES", "0"))
+BACKENDS = ["spmd_eager"] * 15 + ["spmd"] * bool(EXAMPLES)  # Inductor takes most of the time even so
 
 
 def drawing(count):
@@ -32,13 +33,14 @@ def test_on_simulated_ranks(case, profile, bucket_bytes):
     traced.check(ranks, placements, 1e-3, profile=profile, bucket_bytes=bucket_bytes)
 
 
-def compare(mesh, program, shape, placements, dynamic, profile):
+def compare(mesh, program, shape, placements, **settings):
     arguments = [(trainable(*shape), *each) for each in placements]
-    check(mesh, program, *arguments, tolerance=2e-3, dynamic=dynamic, options={"profile": profile})
+    check(mesh, program, *arguments, tolerance=2e-3, **settings)
 
 
 @drawing(20)
-@given(cases([(2,), (3,), (2, 2)]), st.booleans(), st.sampled_from(["cpu", "h100"]))
-def test_on_real_ranks(case, dynamic, profile):
+@given(cases([(2,), (3,), (2, 2)]), st.booleans(), st.sampled_from(["cpu", "h100"]), st.sampled_from(BACKENDS))
+def test_on_real_ranks(case, dynamic, profile, backend):
     program, ranks, shape, placements = case
-    run(ranks, compare, program=program, shape=shape, placements=placements, dynamic=dynamic, profile=profile)
+    settings = {"dynamic": dynamic, "backend": backend, "options": {"profile": profile}}
+    run(ranks, compare, program=program, shape=shape, placements=placements, **settings)

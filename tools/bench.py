@@ -97,7 +97,9 @@ def trainers(mesh, job, model):
 
 def generators(mesh, model):
     """Tensor parallel, 16 tokens a call."""
-    settings = dict(inputs=torch.randint(3, 2048, (ROWS, 16)), min_new_tokens=16, max_new_tokens=16, use_cache=True)
+    prompt = torch.randint(3, 2048, (ROWS, 16))
+    settings = dict(inputs=prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, use_cache=True)
+    settings |= dict(min_new_tokens=16, max_new_tokens=16)
     ours, eager, compiled = (copy.deepcopy(model.eval()) for _ in range(3))
     spmd.distribute(ours, mesh, spmd.standard_rules(ours, tensor_parallel="dp"))
     styles = dict.fromkeys(("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"), ColwiseParallel())
