@@ -8,12 +8,13 @@ from spmd_compiler.passes.regather import regather
 from spmd_compiler.passes.regions import find_regions
 from spmd_compiler.passes.rematerialize import rematerialize
 from spmd_compiler.passes.reshard import reshard
+from spmd_compiler.passes.route_locally import route_locally
 from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.printing import format_program
 from spmd_compiler.program import Pass, Program
 
-PLANNING: list[Pass] = [find_regions, simplify, randomize, rematerialize, propagate, reshard, regather]
+PLANNING: list[Pass] = [find_regions, simplify, route_locally, randomize, rematerialize, propagate, reshard, regather]
 ORDERING: list[Pass] = [schedule]
 
 

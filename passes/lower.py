@@ -55,6 +55,7 @@ _STRIDED = {
         "_linalg_solve_ex",
     )
 }
+_ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks}  # they have no kernel, only their rule's local form
 
 
 def lower(
@@ -163,7 +164,7 @@ class Lowering(fx.Interpreter):
         if is_getitem(node) or not node.meta.get(DISTRIBUTED):
             return _call(target, args, kwargs)
         strategy = node.meta[STRATEGY]
-        if target in (ops.random, ops.suffix_sum) or any(option.cut for option in strategy.options):
+        if target in _ONLY_LOCAL or any(option.cut for option in strategy.options):
             return self._call_on_shards(node, strategy, args, kwargs)
         if strategy.factoring is None or strategy.factoring.rule.exact_strides:
             args, kwargs = _map_tensors(lambda x, i: self._as_traced(x, operands(node)[i], target), args, kwargs)

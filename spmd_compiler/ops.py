@@ -22,6 +22,7 @@ _library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_place
 _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
 _library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
+_library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
 _library.define("seam(Tensor x) -> Tensor")  # where a value enters or leaves a layer that stands for many
 _library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
 
@@ -31,6 +32,7 @@ from_local = torch.ops.spmd.from_local.default
 reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
 suffix_sum = torch.ops.spmd.suffix_sum.default
+grouped_in_blocks = torch.ops.spmd.grouped_in_blocks.default
 seam = torch.ops.spmd.seam.default
 # A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
 # model share their kernels, and the fusion search does not pair up all the readers of a bucket.

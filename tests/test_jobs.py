@@ -50,6 +50,19 @@ def test_autocast_gathers_in_bfloat16_and_reduces_in_float32(mesh, whole_step):
     }
 
 
+@on_ranks(2)
+def test_the_gradients_of_bfloat16_weights_are_reduced_once(mesh):
+    def step(x):
+        model(x).float().square().mean().backward()
+        return torch.stack([p.grad.float().square().sum() for p in model.parameters()]).sum()
+
+    model = spmd.distribute(block(64).bfloat16(), mesh, {"*": Shard(0)})
+    with reporting.watching() as graphs:
+        torch.compile(step, backend="spmd_eager")(spread(torch.randn(8192, 64).bfloat16(), mesh, Shard(0)))
+    sent = sum(t.sent_bytes for t in report_on(graphs[0].local.program, "").transfers if t.kind == "reduce_scatter")
+    assert sent == sum(p.to_local().nbytes for p in model.parameters())
+
+
 class LoRA(nn.Module):
     def __init__(self, base_layer):
         super().__init__()

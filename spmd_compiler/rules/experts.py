@@ -4,29 +4,31 @@
 No shape depends on the routing, and the host never waits for it.
 """
 
+import dataclasses
+import functools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spmd_compiler import ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import along
-from spmd_compiler.rules.notation import NAMED_RULES, Rule, rule_for
-from spmd_compiler.sizes import TensorType, is_static
+from spmd_compiler.rules.notation import NAMED_RULES, Dims, Part, Rule, rule_for
+from spmd_compiler.sizes import TensorType, floor_div, is_static
 
 aten = torch.ops.aten
 
-_KERNEL: dict[str, Any] = {"contraction": True, "even": True, "exact_strides": True, "alignment": 16}
+_KERNEL: dict[str, Any] = {"contraction": True, "even": True, "exact_strides": True}
+_KERNEL["aligned"] = dict.fromkeys("tmkn", 16)
 _BY_ROWS = "t k, g k n, ends! -> t n"
 
 
 def _grouped(formula: str, offsets: TensorType) -> Rule | None:
     """The offsets are the third operand."""
     dims = Rule.parse(formula)
-    tokens_in, tokens_out = (
-        {index: words.index("t") for index, each in enumerate(side) if "t" in (words := str(each).split())}
-        for side in (dims.operands, dims.results)
-    )
+    tokens_in, tokens_out = _token_dims(dims.operands), _token_dims(dims.results)
 
     def local(site: Site, *args: Any, **kwargs: Any) -> Any:
         operands, ends, coordinate = list(args), args[2], site.mesh.coordinate
@@ -53,11 +55,14 @@ def _grouped(formula: str, offsets: TensorType) -> Rule | None:
     return Rule.parse(formula, local=local, density=1 / groups, chunked={"t", "g"}, **_KERNEL)
 
 
+def _token_dims(tensors: Any) -> dict[int, int]:
+    return {index: words.index("t") for index, each in enumerate(tensors) if "t" in (words := each.split())}
+
+
 def _rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.movedim(dim, 0)[index].contiguous().movedim(0, dim)
 
 
-@rule_for(aten._grouped_mm.default)
 def _grouped_mm(a: TensorType, b: TensorType, offsets: Any = None, bias: Any = None, *_: Any, **__: Any) -> Rule | None:
     if bias:
         return None
@@ -66,8 +71,52 @@ def _grouped_mm(a: TensorType, b: TensorType, offsets: Any = None, bias: Any = N
     return Rule.parse("g m k, g k n -> g m n" if b.ndim == 3 else "g! m k, k t!, ends! -> m t!", **_KERNEL)
 
 
-# Hugging Face's stand-ins for that kernel, which it uses in every dtype but bfloat16.
-NAMED_RULES["transformers::grouped_mm_fallback"] = lambda a, b, offsets: _grouped(_BY_ROWS, offsets)
-NAMED_RULES["transformers::grouped_mm_fallback_backward"] = lambda a, b, offsets, grad: _grouped(
-    "t k, g k n, ends!, t n -> t k, g k n", offsets
-)
+GROUPED: dict[str, Any] = {
+    "aten::_grouped_mm": _grouped_mm,
+    # Hugging Face's stand-ins for that kernel, which it uses in every dtype but bfloat16.
+    "transformers::grouped_mm_fallback": lambda a, b, offsets: _grouped(_BY_ROWS, offsets),
+    "transformers::grouped_mm_fallback_backward": lambda a, b, offsets, grad: _grouped(
+        "t k, g k n, ends!, t n -> t k, g k n", offsets
+    ),
+}
+NAMED_RULES.update(GROUPED)
+
+
+def _named(name: str) -> Any:
+    return operator.attrgetter(name.replace("::", "."))(torch.ops).default
+
+
+def _listed(results: Any) -> list[Tensor]:
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+@torch.library.register_fake(ops.grouped_in_blocks)
+def _(name: str, operands: list[Tensor]) -> list[Tensor]:
+    return _listed(_named(name)(*operands[:2], operands[2][0], *operands[3:]))
+
+
+@rule_for(ops.grouped_in_blocks)
+def _grouped_in_blocks(name: str, operands: list[TensorType]) -> Rule:
+    """The tokens are sorted within each of several equal blocks, and can be cut only between blocks."""
+    blocks, groups = operands[2].shape
+    rule = GROUPED[name](*operands[:2], operands[2]._replace(shape=(groups,)), *operands[3:])
+    tokens_in, tokens_out = _token_dims(rule.operands), _token_dims(rule.results)
+    tokens = (Part("block", blocks), Part(None, floor_div(operands[0].shape[tokens_in[0]], blocks)))
+
+    def relabelled(formula: str) -> Dims:
+        return ["block", None] if "ends!" in formula else [tokens if word == "t" else word for word in formula.split()]
+
+    def local(site: Site, name: str, operands: list[Tensor]) -> list[Tensor]:
+        site, count, found = dataclasses.replace(site, op=_named(name)), len(operands[2]), []
+        for block in range(count):
+            own = [*operands[:2], operands[2][block], *operands[3:]]
+            for index, dim in tokens_in.items():
+                own[index] = own[index].unflatten(dim, (count, -1)).select(dim, block)
+            found.append(_listed(rule.local(site, *own)))
+        return [
+            torch.cat(parts, tokens_out[index]) if index in tokens_out else functools.reduce(torch.add, parts)
+            for index, parts in enumerate(zip(*found, strict=True))
+        ]
+
+    formulas = {side: list(map(relabelled, getattr(rule, side))) for side in ("operands", "results")}
+    return dataclasses.replace(rule, local=local, **formulas)

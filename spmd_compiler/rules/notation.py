@@ -38,7 +38,7 @@ class Rule:
     # A label for all of a dim that has these parts, for cuts that lie within none of them.
     spanning: Mapping[str, tuple[Part, ...]] = dataclasses.field(default_factory=dict)
     even: bool = False  # no padding is harmless
-    alignment: int = 1  # of an even cut: a shard's last two dims must each span a multiple of this many bytes
+    aligned: Mapping[str, int] = dataclasses.field(default_factory=dict)  # shards span a multiple of so many bytes
     exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels
     density: float = 1  # the share of those combinations that is computed

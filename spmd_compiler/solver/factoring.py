@@ -124,11 +124,12 @@ class Factoring:
         return None
 
     def is_aligned(self, layouts: Sequence[Layout]) -> bool:
-        for x, layout in zip(self.tensors, layouts, strict=True) if self.rule.alignment > 1 else ():
-            for dim in {cut.dim for _, cut in cuts(layout) if x and cut.dim >= x.ndim - 2}:
-                shards = product(cut.size for _, cut in cuts(layout) if cut.dim == dim)
-                if x and not divides(shards * self.rule.alignment, x.shape[dim] * x.dtype.itemsize):
-                    return False
+        for label, multiple in self.rule.aligned.items():
+            for x, spans, layout in zip(self.tensors, self.spans, layouts, strict=True):
+                if x and (span := spans.get(label)):
+                    shards = product(cut.size for _, cut in cuts(layout) if cut.dim == span.dim)
+                    if shards != 1 and not divides(shards * multiple, span.size * x.dtype.itemsize):
+                        return False
         return True
 
     def chunking_options(self, ranks: int) -> list[Option]:

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 class Pricing:
     def __init__(self, program: Program, vertices: list[Vertex]) -> None:
         self.cost, self.vertices = program.cost, vertices
-        self.batch_axes = roles.batch_axes(vertices)
+        self.batch_axes = roles.batch_axes(program)
         urgent = roles.before_heavy(vertices)
         self.bucketed = roles.bucketed_axes(vertices, urgent, self.batch_axes)
         self.widened = roles.widened_gradients(vertices, urgent)

@@ -3,17 +3,19 @@
 import torch
 
 from spmd_compiler.layout import cuts
-from spmd_compiler.program import PARAMETER, is_backward, is_input_write, is_view
+from spmd_compiler.mesh import Placed
+from spmd_compiler.program import PARAMETER, PLACED, Program, is_backward, is_input_write, is_view
+from spmd_compiler.sizes import product
 from spmd_compiler.solver.vertices import Value, Vertex
 
 
-def batch_axes(vertices: list[Vertex]) -> frozenset[int]:
-    written = {vertex.node.args[0] for vertex in vertices if is_input_write(vertex.node)}
+def batch_axes(program: Program) -> frozenset[int]:
     return frozenset(
         axis
-        for vertex in vertices
-        if vertex.node.op == "placeholder" and not vertex.node.meta.get(PARAMETER) and vertex.node not in written
-        for axis, cut in cuts(vertex.strategy.results[0])
+        for node in program.graph.find_nodes(op="placeholder")
+        if isinstance(placed := node.meta.get(PLACED), Placed) and not node.meta.get(PARAMETER)
+        if not any(is_input_write(user) and user.args[0] is node for user in node.users)
+        for axis, cut in cuts(program.mesh.layout_of(placed, program.type_of(node).shape))
         if cut.dim == 0
     )
 
@@ -49,11 +51,13 @@ def bucketed_axes(vertices: list[Vertex], urgent: set[Value], batch: frozenset[i
 def widened_gradients(vertices: list[Vertex], urgent: set[Value]) -> set[Value]:
     """The 16-bit values on their way to becoming the gradient of a float32 weight."""
     found: set[Value] = set()
+    weights = [vertex.outputs[0] for vertex in vertices if vertex.node.meta.get(PARAMETER)]
+    sizes = {product(x.tensor.shape) for x in weights if x and x.tensor.dtype is torch.float32}
     for vertex in reversed(vertices):
         factoring, result = vertex.strategy.factoring, vertex.outputs[0] if vertex.outputs else None
         if result and factoring and factoring.linear_options and not vertex.strategy.is_heavy:
             widens = result.tensor.dtype is torch.float32 and result not in urgent and is_backward(vertex.node)
-            if widens or result in found:
+            if (widens and product(result.tensor.shape) in sizes) or result in found:
                 found.update(
                     x for x in vertex.inputs if x.tensor.dtype in (torch.bfloat16, torch.float16) and x not in urgent
                 )
