@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from spmd_compiler.layout import with_state
 from spmd_compiler.program import DEMANDS, LAYOUT, PLACED, STRATEGY, Program, is_getitem, is_tensor
 from spmd_compiler.solver.candidates import find_options
-from spmd_compiler.solver.elimination import minimise
+from spmd_compiler.solver.elimination import LARGEST_TABLE, minimise
 from spmd_compiler.solver.factoring import Option, Strategy
 from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Vertex, build_vertices
 
 MOST_SWEEPS = 2
 LARGEST_JOINT = 50_000  # pairs of strategies; a smaller problem is solved once more, for all axes at once
+LARGEST_JOINT_TABLE = 1 << 21  # its variables have many choices, but are few
 
 Seen = dict[Vertex, list[dict[Option, None]]]  # the options that have been offered, by axis
 
@@ -43,10 +44,11 @@ def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
         for vertex in vertices:
             seen[vertex][axis] |= dict.fromkeys(options[vertex])
         along_axis = {v: [with_state(v.strategy.options, axis, option) for option in options[v]] for v in vertices}
-        cost = _choose(pricing, {v: _valid(program, v, each) for v, each in along_axis.items()}, math.inf)
+        valid = {vertex: _valid(program, vertex, each) for vertex, each in along_axis.items()}
+        cost = _choose(pricing, valid, math.inf, LARGEST_TABLE)
         settled = settled + 1 if before == [vertex.strategy.options for vertex in vertices] else 1
     if len(axes) > 1 and _joint_size(seen) <= LARGEST_JOINT:
-        return _choose(pricing, joint_strategies(program, seen), cost)
+        return _choose(pricing, joint_strategies(program, seen), cost, LARGEST_JOINT_TABLE)
     return cost
 
 
@@ -74,9 +76,9 @@ def _valid(program: Program, vertex: Vertex, candidates: Iterable[tuple[Option, 
     return [strategy for options in candidates if (strategy := intern(vertex.strategy.factoring, options)).is_valid]
 
 
-def _choose(pricing: Pricing, strategies: dict[Vertex, list[Strategy]], to_beat: float) -> float:
+def _choose(pricing: Pricing, strategies: dict[Vertex, list[Strategy]], to_beat: float, largest_table: int) -> float:
     problem, choices = pricing.problem(strategies)
-    if (cost := problem.cost(picks := minimise(problem))) >= to_beat * (1 - 1e-6):
+    if (cost := problem.cost(picks := minimise(problem, largest_table))) >= to_beat * (1 - 1e-6):
         return to_beat
     for vertex, each, index in zip(pricing.vertices, choices, picks, strict=True):
         vertex.strategy = each[index].strategy

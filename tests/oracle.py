@@ -10,8 +10,14 @@ from spmd_compiler import passes
 from spmd_compiler.passes import propagate
 
 
+SECONDS = 240
+
+
 def optimum(problem):
-    """By an integer program, with a variable for each choice and for each pair of neighbouring choices."""
+    """By an integer program, with a variable for each choice and for each pair of neighbouring choices.
+
+    None if that takes too long.
+    """
     starts = np.cumsum([0, *map(len, problem.unary)])
     costs, rows = list(problem.unary), [(dict.fromkeys(range(a, b), 1), 1) for a, b in itertools.pairwise(starts)]
     count = starts[-1]
@@ -25,7 +31,9 @@ def optimum(problem):
     values, *where = zip(*entries, strict=True)
     totals, costs = [total for _, total in rows], np.minimum(np.concatenate(costs), 1e3) * 1e6
     constraint = optimize.LinearConstraint(sparse.coo_array((values, where)), totals, totals)
-    return optimize.milp(costs, constraints=constraint, integrality=np.arange(count) < starts[-1]).fun / 1e6
+    whole = np.arange(count) < starts[-1]
+    found = optimize.milp(costs, constraints=constraint, integrality=whole, options={"time_limit": SECONDS})
+    return found.fun / 1e6 if found.success else None
 
 
 def gap(traced, ranks, placements, **options):
@@ -46,4 +54,4 @@ def gap(traced, ranks, placements, **options):
         traced.plan(ranks, placements, passes.PLANNING, **options)
 
     best = optimum(solved["pricing"].problem(namespace["joint_strategies"](solved["program"], found))[0])
-    return solved["cost"] / best if best > 1e-9 else 1.0
+    return None if best is None else solved["cost"] / best if best > 1e-9 else 1.0

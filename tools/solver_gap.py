@@ -37,10 +37,11 @@ def main(count=200):
         for profile in ("cpu", "h100"):
             placements = list(zip(*layouts, strict=True))
             gaps["a transformer layer"].append(gap(layer, (2,) * len(layouts), placements, profile=profile))
-    for name, each in gaps.items():
-        print(
-            f"{name}: {len(each)} cases, {statistics.mean(each) - 1:.2%} above on average, {max(each) - 1:.2%} at worst"
-        )
+    for name, tried in gaps.items():
+        each = [ratio - 1 for ratio in tried if ratio]
+        print(f"{name}: {len(each)} cases, {statistics.mean(each):.2%} above on average, {max(each):.2%} at worst")
+        if len(each) < len(tried):
+            print(f"  the integer program did not finish on {len(tried) - len(each)} more")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch._dynamo.utils import unpack_iterable
 from torch._dynamo.variables.base import VariableTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -16,8 +15,8 @@ from spmd_compiler.planning.plans import planned_state
 
 def create_state(tx: Any, optimizer: torch.optim.Optimizer, group: Any, list_count: int) -> None:
     """`group` is traced. The stock `_init_group` fills `list_count` lists, and makes what state is missing."""
-    traced = unpack_iterable(tx, group.getitem_const(tx, VariableTracker.build(tx, "params")))
-    real = tx.output.resolve_source_value(group.source)
+    traced = group.getitem_const(tx, VariableTracker.build(tx, "params")).unpack_var_sequence(tx)
+    real = optimizer.param_groups[group.source.index]
     batch_axes = functools.cache(functools.partial(_batch_axes, tx))
     for variable, parameter in zip(traced, real["params"], strict=True):
         grad = VariableTracker.build(tx, getattr).call_function(tx, [variable, VariableTracker.build(tx, "grad")], {})
