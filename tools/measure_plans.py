@@ -15,7 +15,7 @@ import spmd_compiler as spmd
 from spmd_compiler.report.text import size_text
 from tests import ranks
 from tools.bench import GPT2, training
-from tools.processes import growth_during, median_seconds
+from tools.processes import allocated_during, growth_during, median_seconds
 
 LLAMA = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_hidden_layers=1, vocab_size=4096)
 MODELS = {  # a wide model with few tokens, and a narrow one with many
@@ -38,7 +38,7 @@ def measure(mesh, name):
         "tensor, rows cut": dict(pinned=parallel, batch=Shard(0)),
         "replicated": dict(pinned={"*": Replicate()}, batch=Replicate()),
     }
-    plans, steps, resident = {}, {}, {}
+    plans, steps, held = {}, {}, {}
     for layout, pins in layouts.items():
         plan = plans[layout] = spmd.plan(reference, inputs, mesh, **pins)
         model = spmd.distribute(copy.deepcopy(reference), mesh, plan)
@@ -46,12 +46,12 @@ def measure(mesh, name):
         optimizer = torch.optim.AdamW(model.parameters())
         steps[layout] = functools.partial(torch.compile(training(model, optimizer), backend="spmd"), batch)
         steps[layout]()
-        held = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
-        resident[layout] = sum(x.to_local().nbytes for x in held)
-    seconds = median_seconds(steps, rounds=7, calls=3)
+        kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
+        held[layout] = sum(x.to_local().nbytes for x in kept)
+    seconds = median_seconds(steps, rounds=25, calls=3)
     return [
         f"| {name} | {layout} | {plan.seconds * 1e3:.0f} | {seconds[layout] * 1e3:.0f} | {size_text(plan.peak_bytes)} "
-        f"| {size_text(resident[layout] + growth_during(steps[layout]))} |"
+        f"| {' | '.join(size_text(held[layout] + peak(steps[layout])) for peak in (allocated_during, growth_during))} |"
         for layout, plan in plans.items()
     ]
 
@@ -60,7 +60,7 @@ if __name__ == "__main__":
     from tools import measure_plans  # the ranks find `measure` by its module's name
 
     ranks.SECONDS = 1800
-    print(f"| Model | Layout | Predicted ms | Measured ms | Predicted peak | Measured peak |\n{'|---' * 6}|")
+    print(f"| Model | Layout | Predicted ms | Measured ms | Predicted peak | Tensors | Resident |\n{'|---' * 7}|")
     for each in sys.argv[1:] or MODELS:
         print("\n".join(ranks.run((2,), measure_plans.measure, name=each)[0]), flush=True)
         ranks.close()

@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import statistics
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 
@@ -25,6 +27,14 @@ def growth_during(function):
     before = memory()
     function()
     return memory("VmHWM") - before
+
+
+def allocated_during(function):
+    """The peak of the bytes that tensors take beyond those that exist before the call."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def median_seconds(contenders, rounds, calls):
