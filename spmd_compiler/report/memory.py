@@ -77,7 +77,9 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
             touched |= reads[node.args[0].args[0][node.args[1]]]  # a rank's own part is not sent
         if (on_cpu and node.target in _STORED_ON_CPU) or dear.intersection(node.all_input_nodes):
             dear.add(node)
-        if _is_stored(node, len(touched) > MOST_FUSED_READS or node in dear):
+        if _is_stored(node, len(touched) > MOST_FUSED_READS or node in dear) and not _is_gathered_in_place(
+            program, node
+        ):
             in_place = _is_elementwise(node) and any(
                 stored[x][0] == local_bytes(program, node) and x.op != "placeholder" for x in touched
             )
@@ -105,6 +107,14 @@ def _is_stored(node: fx.Node, costly: bool) -> bool:
             or _is_needed(node, costly)
         )
     return not _is_elementwise(node) or _is_needed(node, costly)
+
+
+def _is_gathered_in_place(program: Program, node: fx.Node) -> bool:
+    """It goes from its bucket straight into an input, as an updated weight does."""
+    if not (communicates(node) and all(map(is_input_write, node.users))):
+        return False
+    channel = node.args[0].meta[BUCKET][0]
+    return bool(channel.native) or program.mesh.ranks[channel.axis] == 2
 
 
 def _is_needed(node: fx.Node, costly: bool) -> bool:
