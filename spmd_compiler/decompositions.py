@@ -154,6 +154,12 @@ def _normal(x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Any = 
 # Each tensor of a foreach op has a layout of its own, so each gets an op of its own.
 
 
+@_opens(aten._amp_foreach_non_finite_check_and_unscale.default)
+def _unscale(gradients: list[Tensor], found: Tensor, inverse_scale: Tensor) -> tuple[list[Tensor], Tensor]:
+    overflowed = torch.stack([~x.isfinite().all() for x in gradients]).any()
+    return [x * inverse_scale.reshape([]) for x in gradients], found.masked_fill(overflowed, 1)
+
+
 def _scaled(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def apply(x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Tensor:
         return x + op(a * value, b)

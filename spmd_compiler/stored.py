@@ -35,7 +35,9 @@ def reading(path: str | os.PathLike, kind: str) -> Iterator[dict[str, Any]]:
         content = json.loads(Path(path).expanduser().read_bytes())  # from bytes, it accepts a BOM and UTF-16
         if not isinstance(content, dict) or content.pop("format", None) != f"spmd-compiler {kind}":
             raise SpmdError(f"{path} is not a {kind} file")
-        if (version := content.pop("version")) != VERSION:
+        if type(version := content.pop("version")) not in (int, float):
+            raise ValueError(f"its version is {version!r}, which is not a number")
+        if version != VERSION:
             raise SpmdError(f"{path} has format version {version!r}, and this release reads only {VERSION}; upgrade it")
         yield content
     except OSError as error:

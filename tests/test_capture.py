@@ -128,6 +128,17 @@ def test_local_strides_need_not_match_the_global_ones(mesh):
     assert_close(local, 2 * torch.arange(6.0).view(3, 2).t())
 
 
+@on_ranks(2)
+def test_past_the_recompile_limit_no_op_is_left_to_stock_dtensor(mesh):
+    def program(x, plain, name):
+        return (x + plain * len(name)).flatten().cumsum(0)
+
+    compiled = torch.compile(program, backend="spmd_eager")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for name in ("a", "bb", "ccc", "dddd"):
+            check(mesh, program, (trainable(3, 5), Shard(1)), torch.randn(5), name, compiled=compiled)
+
+
 def uses_every_patch(mesh):
     weight = torch.nn.Parameter(spread(torch.randn(4, 4), mesh, Shard(0)))
     optimizer = torch.optim.Adam([weight])
@@ -151,6 +162,8 @@ def uses_every_patch(mesh):
             optimizer.param_groups[0]["lr"] = rate
             assert step(spread(torch.randn(rows, 4), mesh, Shard(0))).placements == (Replicate(),)
     assert len(graphs) == 2 and optimizer.state
+    weight.grad = weight.detach().clone()
+    assert torch.compile(lambda: optimizer.zero_grad() or weight.sum().backward(), backend="spmd_eager")() is None
     x = spread(torch.zeros(4, 6), mesh, Shard(1))
     torch.compile(lambda whole, row: whole + row.add_(1), backend="spmd_eager")(x, x[2])
     assert x.to_local()[:, 0].tolist() == [0, 0, 1, 0]
@@ -173,7 +186,7 @@ def test_each_patch_is_needed(fake_mesh):
             except Exception:
                 continue
         unneeded.append(name)
-    assert not set(unneeded) - ({"not"} if torch.__version__ >= "2.16" else set()), str(unneeded)
+    assert not set(unneeded) - ({"not", "cleared gradients"} if torch.__version__ >= "2.16" else set()), str(unneeded)
 
 
 def test_a_second_process_reuses_the_kernels(tmp_path):

@@ -22,6 +22,7 @@ OPTIMIZERS = {
     "adafactor": functools.partial(torch.optim.Adafactor, lr=0.01),
     "muon": functools.partial(torch.optim.Muon, lr=0.01),
 }
+DECAY = functools.partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.8)
 
 
 def network():
@@ -29,7 +30,7 @@ def network():
     return nn.Sequential(nn.Linear(6, 9, bias=False), nn.Tanh(), nn.Linear(9, 4, bias=False))
 
 
-def trainer(model, make_optimizer, micro_batches=1):
+def trainer(model, make_optimizer, micro_batches=1, scheduler=DECAY):
     optimizer = make_optimizer(model.parameters())
 
     def step(x):
@@ -41,12 +42,16 @@ def trainer(model, make_optimizer, micro_batches=1):
         optimizer.zero_grad()
         return loss.detach()
 
-    return step, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    return step, scheduler(optimizer)
 
 
-def train_beside_one_device(mesh, placement, optimizer, steps=6, tolerance=1e-4, micro_batches=1, **settings):
+def train_beside_one_device(
+    mesh, placement, optimizer, steps=6, tolerance=1e-4, micro_batches=1, scheduler=DECAY, **settings
+):
     reference, model = network(), spmd.distribute(network(), mesh, {"*": placement})
-    (expected, schedule), (step, own_schedule) = (trainer(m, optimizer, micro_batches) for m in (reference, model))
+    (expected, schedule), (step, own_schedule) = (
+        trainer(m, optimizer, micro_batches, scheduler) for m in (reference, model)
+    )
     step = torch.compile(step, **({"backend": "spmd_eager", "fullgraph": True} | settings))
     with reporting.watching() as graphs:
         for _ in range(steps):
@@ -65,6 +70,66 @@ def test_a_stock_optimizer_with_a_schedule(mesh, name):
     tolerance = 2e-3 if name == "muon" else 1e-4  # it works in bfloat16
     graphs = train_beside_one_device(mesh, Shard(0), OPTIMIZERS[name], tolerance=tolerance)
     assert len(graphs) == 1 + (name == "sgd")  # its first step does something else
+
+
+def in_groups(parameters):
+    first, second = parameters
+    return torch.optim.AdamW([{"params": [first], "weight_decay": 0.3}, {"params": [second], "lr": 0.03}], lr=0.01)
+
+
+@on_ranks(2)
+def test_every_parameter_group_keeps_its_state(mesh):
+    assert len(train_beside_one_device(mesh, Shard(0), in_groups)) == 1
+
+
+@on_ranks(2)
+def test_a_second_step_in_one_graph_reaches_new_parameters(mesh):
+    def twice(model):
+        optimizer = in_groups(model.parameters())
+
+        def step(x):
+            for part in (model[0], model):
+                part(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return step
+
+    reference, model = network(), spmd.distribute(network(), mesh, {"*": Shard(0)})
+    expected, step = twice(reference), torch.compile(twice(model), backend="spmd_eager", fullgraph=True)
+    for x in torch.randn(3, 8, 6):
+        assert step(spread(x, mesh, Shard(0))) is expected(x)
+    assert_close(list(model.parameters()), list(reference.parameters()))
+
+
+@on_ranks(2)
+def test_a_cyclic_schedule_of_adams_momentum_compiles_once(mesh):
+    cycle = functools.partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=8)
+    assert len(train_beside_one_device(mesh, Shard(0), OPTIMIZERS["adamw"], scheduler=cycle)) == 1
+
+
+@on_ranks(2)
+def test_a_gradient_scaler_skips_a_step_that_overflows_on_one_rank(mesh):
+    def scaled(model):
+        optimizer, scaler = OPTIMIZERS["sgd"](model.parameters()), torch.amp.GradScaler("cpu")
+
+        def step(x):
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        return step, scaler
+
+    reference, model = network(), spmd.distribute(network(), mesh, {"*": Shard(0)})
+    (expected, one), (step, other) = scaled(reference), scaled(model)
+    batches = torch.randn(3, 8, 6)
+    batches[1, -1, 0] = torch.nan
+    for x in batches:
+        torch.compile(step, backend="spmd_eager")(spread(x, mesh, Shard(0)))
+        expected(x)
+    assert_close(list(model.parameters()), list(reference.parameters()))
+    assert one.get_scale() == other.get_scale() == 2**15
 
 
 @on_ranks(2)

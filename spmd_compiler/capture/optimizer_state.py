@@ -1,6 +1,7 @@
 """Creates an optimizer's state while its first step is traced. That step then has the same graph as all later ones."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,15 +14,13 @@ from spmd_compiler.mesh import Placed, cut_further
 from spmd_compiler.planning.plans import planned_state
 
 
-def create_state(tx: Any, optimizer: torch.optim.Optimizer, group: Any, list_count: int) -> None:
-    """`group` is traced. The stock `_init_group` fills `list_count` lists, and makes what state is missing."""
-    traced = group.getitem_const(tx, VariableTracker.build(tx, "params")).unpack_var_sequence(tx)
-    real = optimizer.param_groups[group.source.index]
+def create_state(tx: Any, traced: Any, list_count: int) -> None:
+    """`traced` stands for the optimizer. Its stock `_init_group` fills `list_count` lists, and makes missing state."""
+    optimizer = traced.value
+    if optimizer.state in tx.output.side_effects:  # Dynamo has read it, and would guard on changes that it never saw
+        return
     batch_axes = functools.cache(functools.partial(_batch_axes, tx))
-    for variable, parameter in zip(traced, real["params"], strict=True):
-        grad = VariableTracker.build(tx, getattr).call_function(tx, [variable, VariableTracker.build(tx, "grad")], {})
-        if grad.is_python_constant():
-            continue
+    for real, parameter in _with_gradients(tx, traced):
         if not optimizer.state.get(parameter):
             before, parameter.grad = parameter.grad, parameter.detach()
             try:
@@ -33,6 +32,21 @@ def create_state(tx: Any, optimizer: torch.optim.Optimizer, group: Any, list_cou
                 optimizer.state[parameter][name] = _sharded(x, parameter, batch_axes(x.device_mesh))
             elif isinstance(x, torch.Tensor):
                 optimizer.state[parameter][name] = x.to(parameter.device)
+
+
+def _with_gradients(tx: Any, traced: Any) -> Iterator[tuple[dict, torch.Tensor]]:
+    """Each parameter that has a gradient at this point of the trace, after its group."""
+    build = functools.partial(VariableTracker.build, tx)
+
+    def attribute(variable: Any, name: str) -> Any:
+        return build(getattr).call_function(tx, [variable, build(name)], {})
+
+    groups = attribute(traced, "param_groups").unpack_var_sequence(tx)
+    for group, real in zip(groups, traced.value.param_groups, strict=True):
+        variables = group.getitem_const(tx, build("params")).unpack_var_sequence(tx)
+        for variable, parameter in zip(variables, real["params"], strict=True):
+            if not attribute(variable, "grad").is_python_constant():
+                yield real, parameter
 
 
 def _batch_axes(tx: Any, mesh: DeviceMesh) -> set[int]:

@@ -9,6 +9,7 @@ import torch
 from packaging.version import Version
 from torch._dynamo import convert_frame, variables
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import FrameAction, FrameExecStrategy
@@ -66,6 +67,9 @@ PATCHES = {
     ),
     "leaves": Patch(
         builder.VariableBuilder, "wrap_tensor", whole_step.record_leaf, "Let backward() find every parameter."
+    ),
+    "cleared gradients": Patch(
+        variables.TensorVariable, "method_attr_grad", whole_step.read_gradient, "On 2.13, they would corrupt None."
     ),
     "warnings": Patch(
         variables.misc.LoggingLoggerVariable, "call_method", whole_step.log_once, "A warning must not split the step."
@@ -130,7 +134,13 @@ def _applied() -> Iterator[None]:
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them
         forget_methods()
         stack.callback(forget_methods)
-        yield
+        try:
+            yield
+        except TorchDynamoException as error:
+            # Past its recompile limit Dynamo would switch itself off, and so leave the function to stock DTensor.
+            if strategy := error.frame_exec_strategy:
+                error.frame_exec_strategy = FrameExecStrategy(strategy.cur_action, FrameAction.DEFAULT)
+            raise
 
 
 def _around(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -38,7 +38,7 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
         if name == "_init_group" and in_optimizer(tx) and not kwargs:
-            create_state(tx, owner.realize().value, args[0], len(args) - 1)
+            create_state(tx, owner.realize(), len(args) - 1)
         if name in ("_init_group", "zero_grad"):
             function = variables.UserFunctionVariable(inspect.unwrap(getattr(type(owner.realize().value), name)))
             args = [owner, *args]
@@ -63,8 +63,8 @@ def log_once(stock: Callable[..., Any], logger: Any, tx: Any, name: str, args: l
 
 
 def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
-    """A learning rate enters the graph as a tensor."""
-    if type(value) is float and in_optimizer(builder.tx) and re.search(r"param_groups.*\['lr'\]$", builder.source.name):
+    """A number that a scheduler changes enters the graph as a tensor."""
+    if type(value) is float and in_optimizer(builder.tx) and _is_scheduled(builder.tx, builder.source):
         with mock.patch.object(builder.tx.output.tracing_context.fake_mode.fake_tensor_converter, "export", True):
             number = builder.wrap_unspecialized_primitive(np.float64(value)).as_proxy()  # `export`: no guard on .item()
         del builder.tx.output.tracing_context.tensor_to_context[number.node.meta["grapharg"].example]  # nor later
@@ -74,8 +74,22 @@ def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
     return stock(builder, value)
 
 
+def _is_scheduled(tx: Any, source: Any) -> bool:
+    """The learning rate; and Adam's first beta, if a cyclic schedule has left its bounds in the group."""
+    if re.search(r"param_groups.*\['betas'\]\[0\]$", source.name):
+        group = tx.output.resolve_source_value(source.base.base)
+        return "base_momentum" in group and (not group.get("foreach") or group.get("capturable", False))
+    return bool(re.search(r"param_groups.*\['lr'\]$", source.name))
+
+
 def was_number(fake: torch.Tensor) -> bool:
     return hasattr(fake, _WAS_NUMBER)
+
+
+def read_gradient(stock: Callable[..., Any], x: Any, tx: Any) -> Any:
+    """Dynamo notes on the result where it came from. That must not land on the None that all frames share."""
+    found = stock(x, tx)
+    return found.clone() if isinstance(found, variables.ConstantVariable) else found
 
 
 def record_leaf(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any:

@@ -141,7 +141,7 @@ class _Factorings:
     def of(self, node: fx.Node, inputs: list[TensorType], made: list[TensorType | None]) -> Factoring | None:
         if node.op != "call_function" or not node.meta.get(DISTRIBUTED) or not any(made):
             return None
-        if is_getitem(node):
+        if is_getitem(node) and is_tensor(node):
             key: Any = made[0]
         elif any(isinstance(x, list | tuple) and any(y is not None for y in x) for x in results(node)):
             return None  # only flat results have layouts
