@@ -133,6 +133,25 @@ def test_a_gradient_scaler_skips_a_step_that_overflows_on_one_rank(mesh):
 
 
 @on_ranks(2)
+def test_lbfgs_which_dynamo_never_traces(mesh):
+    def searching(model):
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+        def loss(x):
+            optimizer.zero_grad()
+            (value := model(x).square().mean()).backward()
+            return value.detach()
+
+        return lambda x: optimizer.step(functools.partial(loss, x))
+
+    reference, model = network(), spmd.distribute(network(), mesh, {"0.weight": Shard(0)})
+    expected, step = searching(reference), torch.compile(searching(model), backend="spmd_eager")
+    for x in torch.randn(2, 8, 6):
+        assert_close(step(spread(x, mesh, Shard(0))), expected(x))
+    assert_close(list(model.parameters()), list(reference.parameters()))
+
+
+@on_ranks(2)
 def test_the_whole_step_through_inductor(mesh):
     assert len(train_beside_one_device(mesh, Replicate(), OPTIMIZERS["adamw"], steps=4, backend="spmd")) == 1
 

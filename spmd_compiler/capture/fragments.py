@@ -29,6 +29,7 @@ _NEED_NO_PLAN = {
     *("backward", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "record_stream"),
 }
 _DTENSOR_ITSELF = torch.distributed.__path__[0]
+_DYNAMO, _LBFGS = torch._dynamo.__path__[0], inspect.getfile(torch.optim.LBFGS)
 
 _numbers = itertools.count()
 _stock_checkpoint = torch.compiler.disable(checkpoint.__wrapped__)
@@ -97,8 +98,15 @@ class Fragments:
         return _stock_checkpoint(compiled, *args, **kwargs)
 
     def _is_fragment(self, caller: types.FrameType) -> bool:
-        """Not on other threads, under other backends, or in disabled functions."""
-        return not caller.f_code.co_filename.startswith(_DTENSOR_ITSELF) and self.is_ours(get_eval_frame_callback())
+        """Not on other threads, under other backends, or in functions that the user has disabled."""
+        if caller.f_code.co_filename.startswith(_DTENSOR_ITSELF):
+            return False
+        frame: Any = caller
+        if (callback := get_eval_frame_callback()) is None:  # Dynamo itself disables L-BFGS, with its closure
+            while frame and not frame.f_code.co_filename.startswith((_DYNAMO, _LBFGS)):
+                frame = frame.f_back
+            return bool(frame) and frame.f_code.co_filename == _LBFGS
+        return self.is_ours(callback)
 
     def _run(self, site: Any, func: Any, args: tuple, kwargs: dict) -> Any:
         if site not in self.compiled:
