@@ -19,6 +19,8 @@ OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),
     "adam": functools.partial(torch.optim.Adam, lr=0.01, amsgrad=True, foreach=True),
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01),
+    "fused sgd": functools.partial(torch.optim.SGD, lr=0.1, fused=True),
+    "fused adamw": functools.partial(torch.optim.AdamW, lr=0.01, fused=True),
     "adafactor": functools.partial(torch.optim.Adafactor, lr=0.01),
     "muon": functools.partial(torch.optim.Muon, lr=0.01),
 }
@@ -308,14 +310,18 @@ def test_weights_past_the_budget_are_gathered_again(mesh):
 
 
 @on_ranks(2)
-def test_a_replicated_parameter_gets_sharded_state_where_the_batch_is_cut(mesh):
+@pytest.mark.parametrize(("name", "placement"), [("adamw", Shard(0)), ("fused adamw", Replicate())])
+def test_a_replicated_parameter_gets_sharded_state_where_the_batch_is_cut(mesh, name, placement):
     def make():
         torch.manual_seed(0)
         return nn.Linear(6, 1024)
 
     reference, model = make(), spmd.distribute(make(), mesh, {})
-    (expected, _), (step, schedule) = trainer(reference, OPTIMIZERS["adamw"]), trainer(model, OPTIMIZERS["adamw"])
+    (expected, _), (step, schedule) = trainer(reference, OPTIMIZERS[name]), trainer(model, OPTIMIZERS[name])
     for x in torch.randn(3, 4096, 1, 6):
         assert_close(torch.compile(step, backend="spmd_eager")(spread(x, mesh, Shard(0))), expected(x))
     assert_close(model.weight, reference.weight)
-    assert [state["exp_avg"].placements for state in schedule.optimizer.state.values()] == [(Shard(0),), (Replicate(),)]
+    assert [state["exp_avg"].placements for state in schedule.optimizer.state.values()] == [
+        (placement,),
+        (Replicate(),),
+    ]

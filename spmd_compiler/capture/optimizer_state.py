@@ -29,7 +29,8 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
                 parameter.grad = before
         for name, x in list(optimizer.state.get(parameter, {}).items()):  # also what was loaded from a checkpoint
             if isinstance(x, DTensor):
-                optimizer.state[parameter][name] = _sharded(x, parameter, batch_axes(x.device_mesh))
+                if not real.get("fused"):  # run eagerly, a fused kernel would silently mix unlike shards
+                    optimizer.state[parameter][name] = _sharded(x, parameter, batch_axes(x.device_mesh))
             elif isinstance(x, torch.Tensor):
                 optimizer.state[parameter][name] = x.to(parameter.device)
 

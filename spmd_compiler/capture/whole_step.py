@@ -21,7 +21,7 @@ _HAS_HOOKS, _WAS_NUMBER = "_spmd_has_hooks", "_spmd_was_number"
 
 
 def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list, kwargs: dict) -> Any:
-    """torch.optim breaks the graph around `step`, and hides `_init_group` and `zero_grad` from Dynamo."""
+    """torch.optim breaks the graph around `step`, and hides `_init_group`, `zero_grad` and its fused kernels."""
     function = function.realize()
     if tx.f_code.co_name == "_use_grad" and getattr(function, "value", None) is torch._dynamo.graph_break:
         return tx.push(variables.ConstantVariable.create(None))
@@ -34,6 +34,9 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
         )
         step = VariableTracker.build(tx, type(optimizer).step, AttrSource(TypeSource(owner.source), "step"))
         return stock(tx, step, [owner, *args], kwargs)
+    if in_optimizer(tx) and getattr(raw, "__name__", "").startswith("_fused_") and _is_none(kwargs.get("found_inf")):
+        unfused = tx.f_globals[raw.__name__.replace("_fused_", "_single_tensor_")]  # Inductor fuses it again
+        return stock(tx, variables.UserFunctionVariable(unfused), args, kwargs)
     owner = vars(function).get("obj") or vars(function).get("im_self")
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
@@ -43,6 +46,10 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
             function = variables.UserFunctionVariable(inspect.unwrap(getattr(type(owner.realize().value), name)))
             args = [owner, *args]
     return stock(tx, function, args, kwargs)
+
+
+def _is_none(variable: Any) -> bool:
+    return variable is not None and variable.is_constant_none()
 
 
 def _method_name(method: Any) -> str | None:
