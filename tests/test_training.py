@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import spmd_compiler as spmd
 from spmd_compiler import reporting
@@ -151,6 +151,32 @@ def test_lbfgs_which_dynamo_never_traces(mesh):
     for x in torch.randn(2, 8, 6):
         assert_close(step(spread(x, mesh, Shard(0))), expected(x))
     assert_close(list(model.parameters()), list(reference.parameters()))
+
+
+@on_ranks(2)
+def test_a_checkpoint_that_is_not_traced_and_an_average_of_the_weights(mesh):
+    def averaging(model):
+        average, optimizer = torch.optim.swa_utils.AveragedModel(model), torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            checkpoint_sequential(model, 2, x, use_reentrant=False).square().mean().backward()
+            optimizer.step()
+            average.update_parameters(model)
+
+        return step, average
+
+    def wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(6, 2048), nn.Tanh(), nn.Linear(2048, 4))
+
+    (expected, reference), (step, average) = (
+        averaging(wide()),
+        averaging(spmd.distribute(wide(), mesh, {"*": Shard(0)})),
+    )
+    for x in torch.randn(2, 7, 6) / 9:
+        torch.compile(step, backend="spmd_eager")(spread(x, mesh, Shard(0)))
+        expected(x)
+    assert_close(average.state_dict(), reference.state_dict())
 
 
 @on_ranks(2)

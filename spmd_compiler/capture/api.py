@@ -49,8 +49,8 @@ def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 
 
 def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwargs: dict) -> Variable:
-    if name == "item" and whole_step.in_optimizer(tx):  # Adafactor's scalars stay tensors, and the host does not wait
-        return stock(x, tx, "clone", [], {})
+    if name == "item" and whole_step.in_optimizer(tx) and x.dtype.is_floating_point:
+        return stock(x, tx, "clone", [], {})  # Adafactor's scalars stay tensors, and the host does not wait
     if name == "backward":
         whole_step.break_before_backward(tx)
     if name in _METHODS and _origin(x):

@@ -85,7 +85,7 @@ class Fragments:
         callback = get_eval_frame_callback()
 
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            with self:
+            with self, torch._C._EnableTorchFunction():  # a `backward()` among the fragments has turned it off
                 before = set_eval_frame(callback)
                 try:
                     return function(*args, **kwargs)
