@@ -9,7 +9,6 @@ from scipy import optimize, sparse
 from spmd_compiler import passes
 from spmd_compiler.passes import propagate
 
-
 SECONDS = 240
 
 

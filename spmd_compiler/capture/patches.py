@@ -138,8 +138,8 @@ def _applied() -> Iterator[None]:
             yield
         except TorchDynamoException as error:
             # Past its recompile limit Dynamo would switch itself off, and so leave the function to stock DTensor.
-            if strategy := error.frame_exec_strategy:
-                error.frame_exec_strategy = FrameExecStrategy(strategy.cur_action, FrameAction.DEFAULT)
+            if error.frame_exec_strategy and error.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY:
+                error.frame_exec_strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT)
             raise
 
 
