@@ -20,7 +20,7 @@ def spread(x, mesh, *placements):
             others = {"sum": 0, "avg": 0, "product": 1, "max": -1e9, "min": 1e9}[placement.reduce_op]
             local = torch.where(turn, local * (mesh.size(axis) if placement.reduce_op == "avg" else 1), others)
     result = DTensor.from_local(local.to(x.dtype), mesh, placements, shape=x.shape, stride=x.contiguous().stride())
-    return result.detach().requires_grad_(x.requires_grad)
+    return result.requires_grad_(x.requires_grad)
 
 
 def full(tree):

@@ -5,12 +5,14 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch.distributed.tensor import Partial, Replicate, Shard
 
+FLAGS = (False, True, False, True)  # a comparison with a symbolic number would not be a bool
+
 # Each takes two tensors of one shape, a dim, and a small number.
 STEPS = {
     "add": lambda x, y, dim, k: x + y * k,
     "mul": lambda x, y, dim, k: x * y.tanh(),
     "where": lambda x, y, dim, k: torch.where(y.detach().cos() > 0.3, x, y),
-    "sum": lambda x, y, dim, k: x.sum(dim, keepdim=k in (1, 3) or x.ndim == 1) / 2,
+    "sum": lambda x, y, dim, k: x.sum(dim, keepdim=FLAGS[k] or x.ndim == 1) / 2,
     "mean": lambda x, y, dim, k: x - x.mean(dim, keepdim=True),
     "logsumexp": lambda x, y, dim, k: x.logsumexp(dim, keepdim=True) + y,
     "softmax": lambda x, y, dim, k: x.softmax(dim),
@@ -51,9 +53,9 @@ STEPS = {
     "pool": lambda x, y, dim, k: F.avg_pool1d(x.reshape(-1, 1, x.shape[-1]), 3, k + 1, 1),
     "resize": lambda x, y, dim, k: F.interpolate(x.reshape(-1, 1, x.shape[-1]), 3 * k + 2, mode="linear"),
     "attend": lambda x, y, dim, k: (
-        F.scaled_dot_product_attention(
-            *(z.reshape(1, -1, *x.shape[-2:]) for z in (x, y, y.sin())), is_causal=k in (2, 3)
-        )[0]
+        F.scaled_dot_product_attention(*(z.reshape(1, -1, *x.shape[-2:]) for z in (x, y, y.sin())), is_causal=FLAGS[k])[
+            0
+        ]
         if x.ndim > 1
         else x
     ),

@@ -117,3 +117,13 @@ def test_weights_passed_as_arguments_stay_cut_by_heads(mesh):
 
     report = check(mesh, program, (torch.randn(500, 6), Replicate()), (torch.randn(32, 6), Shard(0)), dynamic=True)
     assert report.sent_bytes == 0
+
+
+@on_ranks(2)
+def test_a_returned_view_whose_argument_is_a_whole_shape(mesh):
+    def program(x, like):
+        return x.view(like.shape), x.reshape(x.shape[:])
+
+    compiled = torch.compile(program, backend="spmd_eager", dynamic=True, fullgraph=True)
+    for rows in (4, 7):
+        check(mesh, program, (trainable(rows, 6), Shard(0)), torch.ones(rows, 2, 3), compiled=compiled)

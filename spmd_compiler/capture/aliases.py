@@ -137,7 +137,7 @@ class _Epilogue:
         if example(base).requires_grad and not example(chain[-1]).requires_grad:
             view = self.graph.call_method("detach", (view,))
         for node in chain:
-            args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), lambda n: self._fetch(self._position(n)))
+            args, kwargs = fx.node.map_arg((node.args[1:], node.kwargs), self._argument)
             view = self.graph.create_node(node.op, node.target, (view, *args), kwargs)
         self.changed[index] = view
         self.results[index] = self.demands[index] = None
@@ -150,6 +150,19 @@ class _Epilogue:
             return None
         self.graph.output(tuple(self.changed.get(index) or self._fetch(index) for index in range(self.count)))
         return fx.GraphModule({}, self.graph).forward
+
+    def _argument(self, node: fx.Node) -> Any:
+        """A graph cannot return a whole shape, only its sizes."""
+        if not isinstance(shape := example(node), tuple | list):
+            return self._fetch(self._position(node))
+        sizes = list(shape)
+        for dim, size in enumerate(shape):
+            if isinstance(size, torch.SymInt):
+                with node.graph.inserting_after(node):
+                    part = node.graph.call_function(operator.getitem, (node, dim))
+                part.meta["example_value"] = size
+                sizes[dim] = self._argument(part)
+        return sizes
 
     def _position(self, node: fx.Node) -> int:
         """Where the graph returns the value of `node`, which it is made to do."""
