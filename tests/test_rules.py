@@ -195,7 +195,18 @@ def calls():
                 yield getattr(getattr(namespace, packet), overload or "default"), args, kwargs
     yield aten.index.Tensor, (z, [r(4, 12) > 0]), {}
     yield ops.seam, (z,), {}
+    in_blocks = torch.tensor([[8, 8, 16, 16], [0, 8, 8, 16]], dtype=torch.int32)
+    for pair in [(h(32, 16), h(4, 16, 16)), (h(32, 16).t(), h(32, 16))]:
+        yield ops.grouped_in_blocks, ("aten::_grouped_mm", [*pair, in_blocks]), {}
     yield from (*attention_calls(), *convolution_calls(), *image_calls())
+
+
+@torch.library.impl("spmd::grouped_in_blocks", "CPU")
+def grouped_in_blocks_on_one_device(name, operands):
+    a, b, offsets = operands
+    if b.ndim == 3:
+        return [torch.cat([aten._grouped_mm(x, b, ends) for x, ends in zip(a.chunk(2), offsets, strict=True)])]
+    return [sum(map(aten._grouped_mm, a.chunk(2, 1), b.chunk(2), offsets))]
 
 
 CALLS = list(calls())

@@ -57,8 +57,8 @@ LAYOUTS = [[DATA], [FULLY_SHARDED], [MEGATRON], [DATA, MEGATRON]]
 def test_each_axis_of_a_transformer_is_solved_within_one_percent(transformer, layouts, monkeypatch):
     ratios = []
 
-    def compared(problem):
-        choice = minimise(problem)
+    def compared(problem, largest_table):
+        choice = minimise(problem, largest_table)
         ratios.append(problem.cost(choice) / optimum(problem))
         return choice
 
