@@ -3,6 +3,7 @@
 python -m tools.gpu_check [cpu]
 """
 
+import contextlib
 import copy
 import os
 import sys
@@ -16,6 +17,7 @@ import transformers as hf
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import spmd_compiler as spmd
@@ -67,8 +69,9 @@ def time_one_rank_of_eight(device):
             training(torch.compile(model, backend=backend), torch.optim.AdamW(model.parameters(), fused=True)),
             [],
         )
+        has_no_rule = (backend, device) == ("inductor", "cpu")  # DTensor searches for minutes for one for CPU attention
         try:
-            with implicit_replication():
+            with implicit_replication(), sdpa_kernel(SDPBackend.MATH) if has_no_rule else contextlib.nullcontext():
                 for _ in range(13):
                     step(batch)
                     torch.get_device_module(device).synchronize()
