@@ -77,9 +77,7 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
             touched |= reads[node.args[0].args[0][node.args[1]]]  # a rank's own part is not sent
         if (on_cpu and node.target in _STORED_ON_CPU) or dear.intersection(node.all_input_nodes):
             dear.add(node)
-        if _is_stored(node, len(touched) > MOST_FUSED_READS or node in dear) and not _is_gathered_in_place(
-            program, node
-        ):
+        if _is_stored(program, node, len(touched) > MOST_FUSED_READS or node in dear):
             in_place = _is_elementwise(node) and any(
                 stored[x][0] == local_bytes(program, node) and x.op != "placeholder" for x in touched
             )
@@ -97,11 +95,11 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
     ]
 
 
-def _is_stored(node: fx.Node, costly: bool) -> bool:
+def _is_stored(program: Program, node: fx.Node, costly: bool) -> bool:
     if _is_alias(node) and node.target is not ops.seam:
         return False
     if communicates(node):  # a sum is fused into its readers
-        return (
+        return not _goes_into_an_input(program, node) and (
             node.meta[STORED]
             or node.meta[STEP].move not in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
             or _is_needed(node, costly)
@@ -109,12 +107,10 @@ def _is_stored(node: fx.Node, costly: bool) -> bool:
     return not _is_elementwise(node) or _is_needed(node, costly)
 
 
-def _is_gathered_in_place(program: Program, node: fx.Node) -> bool:
-    """It goes from its bucket straight into an input, as an updated weight does."""
-    if not (communicates(node) and all(map(is_input_write, node.users))):
-        return False
+def _goes_into_an_input(program: Program, node: fx.Node) -> bool:
+    """Straight from its bucket, as an updated weight does."""
     channel = node.args[0].meta[BUCKET][0]
-    return bool(channel.native) or program.mesh.ranks[channel.axis] == 2
+    return all(map(is_input_write, node.users)) and (bool(channel.native) or program.mesh.ranks[channel.axis] == 2)
 
 
 def _is_needed(node: fx.Node, costly: bool) -> bool:

@@ -6,11 +6,11 @@ No shape depends on the routing, and the host never waits for it.
 
 import dataclasses
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.utils import lookup_op
 
 from spmd_compiler import ops
 from spmd_compiler.local.site import Site
@@ -44,7 +44,7 @@ def _grouped(formula: str, offsets: TensorType) -> Rule | None:
         for index, dim in tokens_in.items():
             operands[index] = _rows(operands[index], dim, (rows + first).clamp(max=count - 1))
         result = site.op(*operands, **kwargs)
-        made, foreign = list(result) if isinstance(result, tuple) else [result], (rows < first) | (rows >= bounds[-1:])
+        made, foreign = _listed(result), (rows < first) | (rows >= bounds[-1:])
         for index, dim in tokens_out.items():
             made[index] = _rows(made[index], dim, (rows - first).clamp(min=0)).masked_fill(along(foreign, dim, 2), 0)
         return tuple(made) if isinstance(result, tuple) else made[0]
@@ -82,17 +82,13 @@ GROUPED: dict[str, Any] = {
 NAMED_RULES.update(GROUPED)
 
 
-def _named(name: str) -> Any:
-    return operator.attrgetter(name.replace("::", "."))(torch.ops).default
-
-
 def _listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
 @torch.library.register_fake(ops.grouped_in_blocks)
 def _(name: str, operands: list[Tensor]) -> list[Tensor]:
-    return _listed(_named(name)(*operands[:2], operands[2][0], *operands[3:]))
+    return _listed(lookup_op(name)(*operands[:2], operands[2][0], *operands[3:]))
 
 
 @rule_for(ops.grouped_in_blocks)
@@ -107,7 +103,7 @@ def _grouped_in_blocks(name: str, operands: list[TensorType]) -> Rule:
         return ["block", None] if "ends!" in formula else [tokens if word == "t" else word for word in formula.split()]
 
     def local(site: Site, name: str, operands: list[Tensor]) -> list[Tensor]:
-        site, count, found = dataclasses.replace(site, op=_named(name)), len(operands[2]), []
+        site, count, found = dataclasses.replace(site, op=lookup_op(name)), len(operands[2]), []
         for block in range(count):
             own = [*operands[:2], operands[2][block], *operands[3:]]
             for index, dim in tokens_in.items():
