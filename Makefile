@@ -1,6 +1,5 @@
-TORCH ?= 2.13.0
 PYTHON ?= python3
-VENV ?= .venv-$(TORCH)
+VENV ?= .venv
 MODEL ?=
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -32,6 +31,5 @@ sweeps: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

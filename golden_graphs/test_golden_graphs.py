@@ -8,15 +8,13 @@ import torch
 from torch.distributed.tensor import distribute_tensor
 
 from golden_graphs.layers import LAYERS, arguments
+from golden_graphs.steps import STEPS, whole_step
 from spmd_compiler import reporting
 from spmd_compiler.printing import format_local, format_program
 from tests.compare import check
 from tests.ranks import run
 
 FOLDER = Path(__file__).parent
-
-# Each release decomposes and names a little differently.
-on_oldest_torch = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the files are torch 2.13's")
 
 
 def assert_golden(name, text):
@@ -38,7 +36,6 @@ def printed(graph):
     return format_program(program), format_local(graph.local.module.graph, program.mesh) + guards
 
 
-@on_oldest_torch
 @pytest.mark.parametrize("name", LAYERS)
 def test_graphs(fake_mesh, name):
     layer = LAYERS[name]
@@ -52,7 +49,15 @@ def test_graphs(fake_mesh, name):
             assert_golden(f"{name}/{graph.phase}.{stage}", text)
 
 
-@on_oldest_torch
+@pytest.mark.parametrize("name", STEPS)
+def test_whole_steps(fake_mesh, name):
+    step, tokens = whole_step(STEPS[name], fake_mesh(**STEPS[name].mesh))
+    with reporting.watching() as graphs:
+        torch.compile(step, backend="spmd_eager", fullgraph=True, options={"bucket_bytes": 1 << 16})(tokens)
+    (graph,) = graphs
+    assert_golden(f"whole_steps/{name}", printed(graph)[0])
+
+
 def test_compiled_autograd_graph(fake_mesh):
     layer = LAYERS["data_parallel"]
     result = layer.function(*placed(layer, fake_mesh(**layer.mesh)))

@@ -59,7 +59,7 @@ _ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks}  # they have n
 
 
 def lower(
-    program: Program, inputs: Sequence[Any], finish: Callable[["Lowering"], list[Any]], decompositions: dict
+    program: Program, inputs: Sequence[Any], finish: Callable[[Lowering], list[Any]], decompositions: dict
 ) -> fx.GraphModule:
     """`inputs` are fake local tensors and sizes. `finish` gives the local graph's results."""
 

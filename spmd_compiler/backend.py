@@ -1,5 +1,6 @@
 """The `torch.compile` backends. Dynamo loads this module through an entry point, before it traces anything."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,4 +20,5 @@ def spmd_eager(graph: fx.GraphModule, inputs: list[Any], mode: str | None = None
     return compile_graph(graph, inputs, options or {}, mode, use_inductor=False)
 
 
-patches.install(spmd, spmd_eager)
+for _backend in (spmd, spmd_eager):
+    vars(_backend)["_dynamo_backend_init"] = functools.partial(patches.install, spmd, spmd_eager)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from spmd_compiler.report import Report, report_on
+lazy from spmd_compiler.capture.observe import plans_of
 
 
 def explain(
@@ -13,8 +14,6 @@ def explain(
 
     A function that traces as one graph is planned but not run. One with graph breaks runs once, on every rank.
     """
-    from spmd_compiler.capture.observe import plans_of  # importing capture hooks into Dynamo
-
     name = getattr(function, "__name__", type(function).__name__)
     return Report(
         [

@@ -5,7 +5,7 @@ whose contents are arbitrary, so every rank runs the same kernels under the same
 """
 
 import itertools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from spmd_compiler.sizes import Shape, Size, TensorType, chunk, divides, floor_div, product
 
@@ -31,8 +31,6 @@ State = Cut | Pending | None  # None: every rank of the axis holds the same
 Layout = tuple[State, ...]
 Ranks = tuple[int, ...]  # the mesh's shape
 
-_PerAxis = TypeVar("_PerAxis")
-
 SUM = Pending("sum")
 FIRST = Pending("first")
 
@@ -52,7 +50,7 @@ def whole(ranks: Ranks) -> Layout:
     return (None,) * len(ranks)
 
 
-def with_state(layout: tuple[_PerAxis, ...], axis: int, state: _PerAxis) -> tuple[_PerAxis, ...]:
+def with_state[T](layout: tuple[T, ...], axis: int, state: T) -> tuple[T, ...]:
     return (*layout[:axis], state, *layout[axis + 1 :])
 
 
@@ -103,10 +101,6 @@ def local_shape(shape: Shape, layout: Layout, ranks: Ranks) -> Shape:
     for dim in {cut.dim for _, cut in cuts(layout)}:
         result[dim] = product(local_size(factor, ranks) for factor in factors(shape[dim], dim, layout))
     return tuple(result)
-
-
-def is_padded(layout: Layout, ranks: Ranks) -> bool:
-    return any(cut.size != ranks[axis] for axis, cut in cuts(layout))
 
 
 def chunk_cut(shape: Shape, dim: int, earlier: Layout, ranks: int) -> Cut | None:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.layout import SUM, Cut, Layout, Pending, Ranks, State, chunk_cut, is_valid, with_state
 from spmd_compiler.sizes import Shape, divides
 
-LayoutArgument: TypeAlias = Placement | Sequence[Placement] | Mapping[str, Placement]
+type LayoutArgument = Placement | Sequence[Placement] | Mapping[str, Placement]
 
 SMALLEST_SHARDED = 4096  # elements
 
@@ -32,18 +31,18 @@ class Placed:
     placements: tuple[Placement, ...]
 
     @staticmethod
-    def of(tensor: DTensor) -> "Placed":
+    def of(tensor: DTensor) -> Placed:
         return Placed(tensor.device_mesh, tuple(tensor.placements))
 
     @staticmethod
-    def replicated(mesh: DeviceMesh) -> "Placed":
+    def replicated(mesh: DeviceMesh) -> Placed:
         return Placed(mesh, (Replicate(),) * mesh.ndim)
 
-    def settled(self) -> "Placed":
+    def settled(self) -> Placed:
         """With nothing pending, as a gradient is placed."""
         return Placed(self.mesh, tuple(Replicate() if p.is_partial() else p for p in self.placements))
 
-    def __deepcopy__(self, memo: dict) -> "Placed":
+    def __deepcopy__(self, memo: dict) -> Placed:
         return self
 
 
@@ -97,7 +96,7 @@ class Mesh:
         return ", ".join(f"{name}={ranks}" for name, ranks in zip(self.names, self.ranks, strict=True))
 
     @staticmethod
-    def covering(meshes: Iterable[DeviceMesh]) -> "Mesh":
+    def covering(meshes: Iterable[DeviceMesh]) -> Mesh:
         """The smallest mesh of which all of `meshes` are sub-meshes."""
         distinct = sorted(dict.fromkeys(meshes), key=lambda mesh: -mesh.ndim)
         candidates, root = [distinct[0]], distinct[0]._get_root_mesh()

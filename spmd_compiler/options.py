@@ -32,7 +32,7 @@ class Options:
     inductor: Mapping[str, Any] | None  # None runs the local graphs without Inductor
 
     @staticmethod
-    def parse(given: Mapping[str, Any], mode: str | None, device_type: str, use_inductor: bool) -> "Options":
+    def parse(given: Mapping[str, Any], mode: str | None, device_type: str, use_inductor: bool) -> Options:
         for name, value in given.items():
             _check(name, value)
         budgets = {name: given[name] for name in ("bucket_bytes", "keep_gathered_bytes") if name in given}

@@ -61,7 +61,7 @@ class Profile:
         stored.write(path, "profile", dataclasses.asdict(self))
 
     @staticmethod
-    def from_dict(fields: dict[str, Any]) -> "Profile":
+    def from_dict(fields: dict[str, Any]) -> Profile:
         links: dict[str, Any] = {name: Link(**fields[name]) for name in ("inside_node", "between_nodes")}
         return Profile(**fields | links)
 

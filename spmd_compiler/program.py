@@ -72,7 +72,7 @@ class Program:
     def cost(self) -> CostModel:
         return self.memos.setdefault(CostModel, CostModel(self.mesh, self.options.profile, self.symbols))
 
-    def copy(self) -> "Program":
+    def copy(self) -> Program:
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {})).meta = dict(self.graph.output_node().meta)
         return dataclasses.replace(self, module=fx._lazy_graph_module._LazyGraphModule(self.module, graph))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 class Compiled(NamedTuple):
     where: str  # the user's function
     phase: str  # inference, forward or backward
-    local: "LocalProgram"
+    local: LocalProgram
 
 
 _watchers: list[list[Compiled]] = []
@@ -26,6 +26,6 @@ def watching() -> Iterator[list[Compiled]]:
         _watchers.pop()
 
 
-def record(where: str, phase: str, local: "LocalProgram") -> None:
+def record(where: str, phase: str, local: LocalProgram) -> None:
     for watcher in _watchers:
         watcher.append(Compiled(where, phase, local))

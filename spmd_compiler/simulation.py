@@ -36,7 +36,7 @@ class SimulatedMesh(Mesh):
     def group_ranks(self, axis: int) -> list[int]:
         return list(range(self.ranks[axis]))
 
-    def at(self, coordinate: Coordinate) -> "SimulatedMesh":
+    def at(self, coordinate: Coordinate) -> SimulatedMesh:
         mesh = copy.copy(self)
         mesh.coordinate = coordinate
         return mesh

@@ -22,7 +22,7 @@ def test_importing_the_package_patches_nothing_and_the_backend_needs_no_import()
     script = """
 import torch, torch._dynamo.convert_frame as frames
 stock = frames._compile
-import spmd_compiler
+import spmd_compiler.backend
 assert frames._compile is stock
 assert torch.compile(lambda x: x + 1, backend="spmd_eager")(torch.ones(2)).tolist() == [2, 2]
 assert frames._compile is not stock
@@ -30,11 +30,11 @@ assert frames._compile is not stock
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("version", ["2.12.1", "2.17.0a0+git1", "3.0.0"])
+@pytest.mark.parametrize("version", ["2.15.1", "2.17.0a0+git1", "3.0.0"])
 def test_an_untested_torch_is_refused(version):
     from spmd_compiler.capture.patches import check_version
 
-    with pytest.raises(spmd.SpmdError, match=r"tested with torch 2\.13 to 2\.16"):
+    with pytest.raises(spmd.SpmdError, match=r"tested with torch 2\.16"):
         check_version(version)
 
 
@@ -73,11 +73,6 @@ def test_a_break_in_a_loop_leaves_no_op_to_stock_dtensor(mesh):
         return x.flatten(1) * 2
 
     check(mesh, program, (trainable(1, 2, 5, 8), Shard(2)), torch.randn(8), fullgraph=False)
-
-
-@on_ranks(2)
-def test_an_empty_tuple_is_false_and_a_full_one_true(mesh):
-    check(mesh, lambda x: x * (2 if (not (x, x)) is False else 3) + int(not ()), (trainable(4), Shard(0)))
 
 
 @on_ranks(2)
@@ -154,7 +149,7 @@ def uses_every_patch(mesh):
         (again + torch.ones(4) + dtensor.ones(4, device_mesh=mesh)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        return spmd.constrain(x * (not (x, x)), Replicate())
+        return spmd.constrain(x * 2, Replicate())
 
     step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=False)
     with reporting.watching() as graphs:
@@ -186,7 +181,7 @@ def test_each_patch_is_needed(fake_mesh):
             except Exception:
                 continue
         unneeded.append(name)
-    assert not set(unneeded) - ({"not", "cleared gradients"} if torch.__version__ >= "2.16" else set()), str(unneeded)
+    assert not unneeded
 
 
 def test_a_second_process_reuses_the_kernels(tmp_path):

@@ -206,7 +206,7 @@ def grouped_in_blocks_on_one_device(name, operands):
     a, b, offsets = operands
     if b.ndim == 3:
         return [torch.cat([aten._grouped_mm(x, b, ends) for x, ends in zip(a.chunk(2), offsets, strict=True)])]
-    return [sum(map(aten._grouped_mm, a.chunk(2, 1), b.chunk(2), offsets))]
+    return [sum(map(aten._grouped_mm, a.chunk(2, 1), b.chunk(2), offsets, strict=True))]
 
 
 CALLS = list(calls())

@@ -1,7 +1,6 @@
 """DTensor's own interface, for fakes that only stand for DTensors. Each call becomes annotation ops."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -63,12 +62,6 @@ def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs:
     if raw in _STAND_INS:
         return stock(variables.UserFunctionVariable(_STAND_INS[raw]), tx, args, kwargs)
     return _FUNCTIONS[raw](tx, *args, **kwargs) if raw in _FUNCTIONS else stock(function, tx, args, kwargs)
-
-
-def call_builtin(stock: Stock, builtin: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
-    if builtin.fn is operator.not_ and isinstance(args[0].realize(), variables.TupleVariable | variables.ListVariable):
-        return VariableTracker.build(tx, not args[0].realize().items)
-    return stock(builtin, tx, args, kwargs)
 
 
 def _fake(x: Variable) -> torch.Tensor:
@@ -254,7 +247,6 @@ _FUNCTIONS: dict[Any, Callable[..., Variable]] = {
     **{
         getattr(_api, name): functools.partial(_factory, getattr(torch, name))
         for name in ("ones", "empty", "full", "zeros", "rand", "randn", "linspace", "logspace")
-        if hasattr(_api, name)
     },
 }
 _STAND_INS: dict[Any, Callable[..., Any]] = {

@@ -31,7 +31,7 @@ def plans_of(function: Callable[..., Any], args: tuple, kwargs: dict, options: M
 
     def call(backend: Any, fullgraph: bool) -> None:
         """A copy of the function, or Dynamo would find the graphs in its cache."""
-        backend.compiler_fn = spmd_eager  # so that capture knows the frame for ours
+        vars(backend).update(vars(spmd_eager), compiler_fn=spmd_eager)  # so that capture knows the frame for ours
         is_plain = inspect.isfunction(function) and not torch._dynamo.trace_rules.check(function)
         entry, first = (with_own_cache(function), ()) if is_plain else (fresh_caller(), (function,))
         torch.compile(entry, backend=backend, fullgraph=fullgraph, dynamic=False)(*first, *args, **kwargs)

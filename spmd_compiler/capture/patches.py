@@ -1,12 +1,13 @@
 """The list of changes to torch. They hold only while Dynamo, under its lock, converts a frame for our backends."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from packaging.version import Version
 from torch._dynamo import convert_frame, variables
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import TorchDynamoException
@@ -22,7 +23,7 @@ from spmd_compiler.capture import api, autograd, guards, origins, whole_step
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
 from spmd_compiler.errors import SpmdError
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 13), (2, 16)
+TORCH = "2.16"
 
 
 class Patch(NamedTuple):
@@ -68,15 +69,6 @@ PATCHES = {
     "leaves": Patch(
         builder.VariableBuilder, "wrap_tensor", whole_step.record_leaf, "Let backward() find every parameter."
     ),
-    "cleared gradients": Patch(
-        variables.TensorVariable, "method_attr_grad", whole_step.read_gradient, "On 2.13, they would corrupt None."
-    ),
-    "warnings": Patch(
-        variables.misc.LoggingLoggerVariable, "call_method", whole_step.log_once, "A warning must not split the step."
-    ),
-    "not": Patch(
-        variables.BuiltinVariable, "call_function", api.call_builtin, "On 2.13, `not (x, y)` is a graph break."
-    ),
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", autograd.process_tangent, "Let DTensor gradients in."
     ),
@@ -91,6 +83,7 @@ DYNAMO_CONFIG = {
 }
 
 
+@functools.cache
 def install(spmd: Callable, spmd_eager: Callable) -> None:
     """The lasting changes, all inert for other backends. `torch.compile` offers a backend none of these hooks."""
     check_version(torch.__version__)
@@ -101,7 +94,11 @@ def install(spmd: Callable, spmd_eager: Callable) -> None:
         return bool(compiler)
 
     def compile_frame(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _applied() if is_ours(args[5]) else contextlib.nullcontext():
+        with (
+            _applied()
+            if is_ours(signature.bind(*args, **kwargs).arguments["compiler_fn"])
+            else contextlib.nullcontext()
+        ):
             return stock(*args, **kwargs)
 
     def context_of_calls(wrapper: Any) -> Callable[[], Any]:
@@ -113,6 +110,7 @@ def install(spmd: Callable, spmd_eager: Callable) -> None:
             trace_from_own_frame(module)
 
     fragments = Fragments(spmd_eager, is_ours)
+    signature = inspect.signature(convert_frame._compile)
     convert_frame._compile = _around(compile_frame, convert_frame._compile)
     vars(checkpoint.__wrapped__)["__dynamo_disable"] = fragments.checkpoint  # what its decorator calls
     WrapBackendDebug.backend_ctx_ctor = property(context_of_calls)
@@ -120,15 +118,14 @@ def install(spmd: Callable, spmd_eager: Callable) -> None:
 
 
 def check_version(version: str) -> None:
-    if not OLDEST_TORCH <= Version(version).release[:2] <= NEWEST_TORCH:
-        tested = " to ".join(".".join(map(str, bound)) for bound in (OLDEST_TORCH, NEWEST_TORCH))
-        raise SpmdError(f"spmd-compiler relies on torch's internals and is tested with torch {tested}, not {version}")
+    if not version.startswith(f"{TORCH}."):
+        raise SpmdError(f"spmd-compiler relies on torch's internals and is tested with torch {TORCH}, not {version}")
 
 
 @contextlib.contextmanager
 def _applied() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG))
+        stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | whole_step.deferred_logging()))
         for owner, name, replacement, _ in PATCHES.values():
             stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them

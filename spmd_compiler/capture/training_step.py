@@ -112,7 +112,7 @@ def _loss(output: Any) -> Tensor:
     return first.float().square().mean() if first.ndim else first
 
 
-def _update(loss: Tensor, weights: dict[str, Tensor], moments: dict[str, tuple], origins: "_Origins") -> list[Tensor]:
+def _update(loss: Tensor, weights: dict[str, Tensor], moments: dict[str, tuple], origins: _Origins) -> list[Tensor]:
     """The hyperparameters do not matter."""
     if not weights:
         return []

@@ -1,6 +1,7 @@
 """Keeps `backward()`, the optimizer and `zero_grad` in the graph."""
 
 import inspect
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -61,12 +62,10 @@ def in_optimizer(tx: Any) -> bool:
     return tx.output.current_tx.f_code.co_filename.startswith(torch.optim.__path__[0])
 
 
-def log_once(stock: Callable[..., Any], logger: Any, tx: Any, name: str, args: list, kwargs: dict) -> Any:
-    """Hugging Face's loggers print such a message only the first time, so it may as well be while tracing."""
-    if name not in ("warning_once", "info_once") or kwargs or not all(each.is_python_constant() for each in args):
-        return stock(logger, tx, name, args, kwargs)
-    getattr(logger.value, name)(*(each.as_python_constant() for each in args))
-    return variables.ConstantVariable.create(None)
+def deferred_logging() -> dict[str, Any]:
+    """Dynamo's setting that prints Hugging Face's one-time messages after the graph, in place of breaking it."""
+    added = {vars(logging.Logger).get(name) for name in ("warning_once", "info_once")} - {None}
+    return {"reorderable_logging_functions": torch._dynamo.config.reorderable_logging_functions | added}
 
 
 def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
@@ -91,12 +90,6 @@ def _is_scheduled(tx: Any, source: Any) -> bool:
 
 def was_number(fake: torch.Tensor) -> bool:
     return hasattr(fake, _WAS_NUMBER)
-
-
-def read_gradient(stock: Callable[..., Any], x: Any, tx: Any) -> Any:
-    """Dynamo notes on the result where it came from. That must not land on the None that all frames share."""
-    found = stock(x, tx)
-    return found.clone() if isinstance(found, variables.ConstantVariable) else found
 
 
 def record_leaf(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any:

@@ -4,7 +4,6 @@ import fnmatch
 import glob
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +20,10 @@ from spmd_compiler.options import suggestion
 from spmd_compiler.planning.plans import Plan
 from spmd_compiler.runtime.agreement import failing_together, require_agreement
 
-Module = TypeVar("Module", bound=nn.Module)
 Rules = Mapping[str, LayoutArgument]
 
 
-def distribute(
+def distribute[Module: nn.Module](
     module: Module,
     mesh: DeviceMesh,
     rules: Rules | Plan,

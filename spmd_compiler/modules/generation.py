@@ -15,6 +15,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.mesh import Mesh
 from spmd_compiler.runtime.agreement import first_ranks_generator
+lazy from spmd_compiler.capture.fragments import with_own_cache
 
 MOST_GRAPHS = 64  # prompts and later tokens, for each kind of cache, with sizes of 1 apart from the others
 
@@ -25,8 +26,6 @@ def generate(
     model: Any, /, *args: Any, backend: str = "spmd", options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Any:
     """`model.generate(*args, **kwargs)` with a compiled forward pass. Every rank passes the same plain tensors."""
-    from spmd_compiler.capture.fragments import with_own_cache  # importing capture loads Dynamo
-
     meshes = [x.device_mesh for x in model.parameters() if isinstance(x, DTensor)]
     if not meshes:
         raise SpmdError("generate takes a model whose parameters are DTensors; call distribute first")

@@ -124,7 +124,7 @@ class _StandIn(Tensor):
     geometry: Tensor
 
     @staticmethod
-    def __new__(cls, target: _Target, geometry: Tensor) -> "_StandIn":
+    def __new__(cls, target: _Target, geometry: Tensor) -> _StandIn:
         placing = {"strides": geometry.stride(), "storage_offset": geometry.storage_offset()}
         self = cls._make_wrapper_subclass(
             cls, geometry.shape, dtype=geometry.dtype, device=target.tensor.device, **placing

@@ -53,7 +53,7 @@ class Plan:
         stored.write(path, "plan", content)
 
     @staticmethod
-    def load(path: str | os.PathLike) -> "Plan":
+    def load(path: str | os.PathLike) -> Plan:
         with stored.reading(path, "plan") as content:
             mesh, entries = dict(content["mesh"]), content["parameters"].items()
 

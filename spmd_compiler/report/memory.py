@@ -154,7 +154,7 @@ def _size(program: Program, node: fx.Node) -> int:
     channel, steps = node.meta[BUCKET]
     tensors = [program.type_of(source) for source in node.args[0]]
     if channel.native is None:
-        return 2 * sum(map(program.cost.sent_bytes, tensors, steps))
+        return 2 * sum(map(program.cost.sent_bytes, tensors, steps, strict=True))
     sizes = [program.cost.local_bytes(x, layout) for x, step in zip(tensors, steps, strict=True) for layout in step[2:]]
     return sum(sizes) // (2 if channel.native is Move.ALL_REDUCE else 1)  # which works in place
 

@@ -96,5 +96,5 @@ def _memory_chart(graph: GraphReport) -> str:
 def _aligned(header: list[str], rows: list[list[str]]) -> list[str]:
     rows = [[repr(cell)[1:-1] if not cell.isprintable() else cell for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in (header, *rows)]
     return ["", *lines] if rows else []

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,7 +49,7 @@ class Rule:
     chunked: Collection[str] = ()  # labels that only a plain chunk may cut; their extents may differ by tensor
 
     @staticmethod
-    def parse(formula: str, **traits: Any) -> "Rule":
+    def parse(formula: str, **traits: Any) -> Rule:
         """For example `Rule.parse("b m k, b k n -> b m n", linear=(0, 1))`."""
         operands, arrow, results = formula.partition("->")
         if not arrow:
@@ -60,7 +60,6 @@ class Rule:
 # Takes the op's arguments, with a TensorType for each tensor and plain sizes. None: the op needs whole operands.
 RuleFunction = Callable[..., Rule | None]
 
-_Function = TypeVar("_Function", bound=RuleFunction)
 
 RULES: dict[Any, RuleFunction] = {}
 NAMED_RULES: dict[str, RuleFunction] = {}  # for the ops of other libraries, which need not be imported
@@ -73,8 +72,8 @@ def overloads(op: Any) -> list[Any]:
     return [overload for name in op.overloads() if not (overload := getattr(op, name))._schema.is_mutable]
 
 
-def rule_for(*ops: Any) -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
+def rule_for[F: RuleFunction](*ops: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
         RULES.update({overload: function for op in ops for overload in overloads(op)})
         return function
 

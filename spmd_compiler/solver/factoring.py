@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Strategy:
-    factoring: "Factoring | None"
+    factoring: Factoring | None
     options: tuple[Option, ...]  # one for each mesh axis
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Strategy:
         return [axis for axis, option in enumerate(self.options) if option.cut and option.cut.label in exchanged]
 
     @staticmethod
-    def fixed(operands: Sequence[Layout], results: Sequence[Layout], axes: int) -> "Strategy":
+    def fixed(operands: Sequence[Layout], results: Sequence[Layout], axes: int) -> Strategy:
         options = [Option(None, tuple(x[a] for x in operands), tuple(x[a] for x in results)) for a in range(axes)]
         return Strategy(None, tuple(options))
 

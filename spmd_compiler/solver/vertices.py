@@ -37,9 +37,9 @@ _IDENTITY = Rule(["..."], ["..."], linear=(0,))
 @dataclasses.dataclass(eq=False)
 class Value:
     tensor: TensorType
-    producer: "Vertex"
+    producer: Vertex
     index: int
-    readers: list[tuple["Vertex", int]] = dataclasses.field(default_factory=list)
+    readers: list[tuple[Vertex, int]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,8 +50,8 @@ class Vertex:
     inputs: list[Value]
     strategy: Strategy
     freedom: Unpinned | None = None  # on a result of the graph
-    follows: "Vertex | None" = None  # on an input: the result whose layout it shares
-    twin: "Vertex | None" = None  # on a seam: the one at the other end of the layer, whose layout it shares
+    follows: Vertex | None = None  # on an input: the result whose layout it shares
+    twin: Vertex | None = None  # on a seam: the one at the other end of the layer, whose layout it shares
     outputs: list[Value | None] = dataclasses.field(default_factory=list)
 
 
