@@ -7,7 +7,8 @@ import torch._inductor.config
 from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.program import DISTRIBUTED, Program
+from spmd_compiler.errors import SpmdError, source_line
+from spmd_compiler.program import DISTRIBUTED, Program, bodies, is_backward, is_random
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -22,6 +23,12 @@ _KINDS = {
 
 def randomize(program: Program) -> None:
     """Other random ops run whole, and the first rank's result counts. So does the one draw of a seed made here."""
+    for node in program.graph.nodes:
+        if is_backward(node) and bodies(node) and is_random(node):
+            raise SpmdError(
+                f"At {source_line(node)}, the gradient of a branch or loop would draw its random values anew. "
+                "Draw them outside, and pass them in."
+            )
     draws = [node for node in program.graph.nodes if _is_replaceable(node)]
     if not draws or torch._inductor.config.fallback_random:
         return

@@ -3,39 +3,52 @@
 What is computed from plain tensors alone may differ by rank (it may have come from `to_local`), so it runs as written.
 """
 
+import torch
 from torch import fx
 
 from spmd_compiler import ops
 from spmd_compiler.program import (
     DEMANDS,
     DISTRIBUTED,
-    MEETS_DISTRIBUTED,
     PLACED,
     Program,
     is_getitem,
+    is_input_write,
+    is_random,
     is_user_collective,
+    is_view,
     operands,
 )
+
+aten = torch.ops.aten
+
+_FILLS = {aten.copy.default, aten.copy_.default, aten.slice_scatter.default, aten.select_scatter.default}
 
 
 def find_regions(program: Program) -> None:
     nodes = [node for node in program.graph.nodes if node.op != "output"]
     from_nothing: set[fx.Node] = set()
+    buffers = _filled_buffers(nodes)
     for node in nodes:
-        node.meta[DISTRIBUTED] = node.target is not ops.to_local and (
-            node.meta.get(PLACED) is not None
-            or node.target in (ops.from_local, ops.constrain)
-            or any(source.meta[DISTRIBUTED] for source in _sources(node))
+        node.meta[DISTRIBUTED] = (
+            node.target is not ops.to_local
+            and node not in buffers
+            and (
+                node.meta.get(PLACED) is not None
+                or node.target in (ops.from_local, ops.constrain)
+                or any(source.meta[DISTRIBUTED] for source in _sources(node))
+            )
         )
         if node.op == "call_function" and from_nothing.issuperset(_sources(node)):
             from_nothing.add(node)
 
     # Zeros, positions and noise that meet DTensors count as replicated, so each rank can make just its shard.
+    # So does a draw from plain operands, which must then follow the first rank.
     output = program.graph.output_node()
     feeds_distributed = {node for node, demand in zip(output.args[0], output.meta[DEMANDS], strict=True) if demand}
     feeds_from_local: set[fx.Node] = set()
     for node in reversed(nodes):
-        if node in from_nothing and node in feeds_distributed and node not in feeds_from_local:
+        if (node in from_nothing or is_random(node)) and node in feeds_distributed and node not in feeds_from_local:
             node.meta[DISTRIBUTED] = True
         if node.target is ops.from_local or (node in feeds_from_local and not node.meta[DISTRIBUTED]):
             feeds_from_local.update(_sources(node))
@@ -45,8 +58,15 @@ def find_regions(program: Program) -> None:
     for node in nodes:
         if is_getitem(node) and node.args[0].meta[DISTRIBUTED]:
             node.meta[DISTRIBUTED] = True
-        if node.op == "placeholder":
-            node.meta[MEETS_DISTRIBUTED] = node in feeds_distributed and not node.meta[DISTRIBUTED]
+
+
+def _filled_buffers(nodes: list[fx.Node]) -> set[fx.Node]:
+    """The plain inputs that are written, in each state of being filled. What they held before may differ by rank."""
+    found = {node.args[0] for node in nodes if is_input_write(node) and not node.args[0].meta.get(PLACED)}
+    for node in nodes:
+        if (node.target in _FILLS or is_view(node)) and node.args[0] in found:
+            found.add(node)
+    return found
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:

@@ -6,7 +6,7 @@ import itertools
 from torch import fx
 
 from spmd_compiler import ops
-from spmd_compiler.layout import Layout
+from spmd_compiler.layout import Layout, Pending
 from spmd_compiler.program import (
     DISTRIBUTED,
     LAYER,
@@ -42,7 +42,9 @@ def reshard(program: Program) -> None:
         if (value, layout) not in made:
             step = trees[value][layout]
             source = in_layout(value, step.source, reader)
-            with program.graph.inserting_before(reader):
+            # A sum is reduced where it is made. Its reader may come after all of backward, and its terms are large.
+            reduces = isinstance(step.source[step.axis], Pending)
+            with program.graph.inserting_before(_after(source) if reduces else reader):
                 node = made[value, layout] = program.graph.create_node(
                     "call_function", ops.reshard, (source, next(numbers)), name=step.move.value
                 )
@@ -57,6 +59,13 @@ def reshard(program: Program) -> None:
         pairs = list(zip(operands(reader), reader.meta[STRATEGY].operands, strict=True))
         if any(layout != operand.meta[LAYOUT] for operand, layout in pairs):
             replace_operands(reader, [in_layout(operand, layout, reader) for operand, layout in pairs])
+
+
+def _after(node: fx.Node) -> fx.Node:
+    node = node.next
+    while node.op == "placeholder" or is_getitem(node):
+        node = node.next
+    return node
 
 
 def _route_tree(program: Program, value: fx.Node, wanted: list[Layout]) -> dict[Layout, Step]:

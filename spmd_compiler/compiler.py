@@ -29,6 +29,7 @@ class LocalProgram:
         self.program, self.placed, self.saved_from = program, placed, saved_from
         self.signature = Signature(result_count=len(placed))
         self.placeholders = program.graph.find_nodes(op="placeholder")
+        self.gives_gradients = any(node.meta.get(INCOMING_GRADIENT) for node in self.placeholders)
         written = {node.args[0] for node in program.graph.nodes if is_input_write(node)}
         with program.fake_mode:
             self.inputs = [self._input(index, node, node in written) for index, node in enumerate(self.placeholders)]
@@ -99,7 +100,22 @@ class LocalProgram:
                     sizes += map(lowering.evaluate, shape)
             if (placed or node.meta.get(DISTRIBUTED)) and results[index].layout is torch.strided:
                 results[index] = dense(results[index].resolve_conj(), self.program.order_of(node))
-        return results + sizes
+        return self._unshared(results) + sizes
+
+    def _unshared(self, results: list[Any]) -> list[Any]:
+        """Autograd keeps a gradient that nothing else refers to, and cannot see that two DTensors hold one shard."""
+        if self.gives_gradients:
+            taken = {x.untyped_storage()._cdata for x in self.inputs if _is_strided(x)}
+            for index, x in enumerate(results):
+                if _is_strided(x) and x.untyped_storage()._cdata in taken:
+                    results[index] = x.clone()
+                elif _is_strided(x):
+                    taken.add(x.untyped_storage()._cdata)
+        return results
+
+
+def _is_strided(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided
 
 
 def run_eagerly(module: fx.GraphModule) -> Callable[[list[Any]], Any]:

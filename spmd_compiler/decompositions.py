@@ -137,6 +137,17 @@ def _convolution_backward(grad: Tensor, *args: Any) -> Any:
 _opens(aten._efficientzerotensor.default)(torch.zeros)
 
 
+@_opens(aten.native_dropout.default)
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """Drawn in 16 bits, as by the stock form, the odds would be rounded to 8."""
+    if torch._inductor.config.fallback_random:
+        return NotImplemented
+    if train is False or p in (0, 1):
+        return torch._decomp.decompositions.native_dropout(x, p, train)
+    kept = torch.rand_like(x, dtype=torch.promote_types(x.dtype.to_real(), torch.float32)) > p
+    return kept * x * (1 / (1 - p)), kept
+
+
 @_opens(aten.uniform.default)
 def _uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Any:
     if generator or torch._inductor.config.fallback_random:

@@ -1,6 +1,7 @@
 """The one error type, and the user's line that it names."""
 
 import re
+import traceback
 
 import torch
 from torch import fx
@@ -19,3 +20,9 @@ def source_line(node: fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     users = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
     return ":".join(users[-1]) if users else ""
+
+
+def calling_line() -> str:
+    """The same for the code that is running."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((f"{file}:{line}" for file, line in frames if not file.startswith(LIBRARIES)), "")

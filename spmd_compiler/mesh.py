@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -97,16 +98,15 @@ class Mesh:
 
     @staticmethod
     def covering(meshes: Iterable[DeviceMesh]) -> Mesh:
-        """The smallest mesh of which all of `meshes` are sub-meshes."""
+        """The smallest mesh of which each of `meshes` is a slice, with or without some dimensions flattened."""
         distinct = sorted(dict.fromkeys(meshes), key=lambda mesh: -mesh.ndim)
-        candidates, root = [distinct[0]], distinct[0]._get_root_mesh()
-        used = {axis for mesh in distinct for axis in _axis_keys(mesh)}
-        if root.mesh_dim_names and not used <= set(_axis_keys(distinct[0])) and used <= set(_axis_keys(root)):
-            names = [name for name, axis in zip(root.mesh_dim_names, _axis_keys(root), strict=True) if axis in used]
-            candidates.append(root[tuple(names)])
-        for candidate in candidates:
-            if used <= set(_axis_keys(candidate)):
-                return Mesh(candidate)
+        for candidate in (*distinct, *(mesh._get_root_mesh() for mesh in distinct)):
+            found = [_axes_within(candidate, mesh) for mesh in distinct]
+            if None not in found:
+                used = sorted({axis for each in found for axes in each or () for axis in axes})
+                if len(used) == candidate.ndim or not candidate.mesh_dim_names:
+                    return Mesh(candidate)
+                return Mesh(candidate[tuple(candidate.mesh_dim_names[axis] for axis in used)])
         raise SpmdError(f"these meshes are not slices of one mesh: {', '.join(map(repr, distinct))}")
 
     @functools.cached_property
@@ -122,10 +122,11 @@ class Mesh:
         """Over how many consecutive ranks a group of `axis` reaches. The same on every rank."""
         return int(np.ptp(_rank_array(self.device_mesh), axis=axis).max()) + 1
 
-    def axes_of(self, mesh: DeviceMesh) -> list[int]:
-        if mesh == self.device_mesh:
-            return list(range(mesh.ndim))
-        return [_axis_keys(self.device_mesh).index(axis) for axis in _axis_keys(mesh)]
+    def axes_of(self, mesh: DeviceMesh) -> list[tuple[int, ...]]:
+        """For each dimension of `mesh`, the axis that it is, or the axes that it flattens."""
+        axes = _axes_within(self.device_mesh, mesh)
+        assert axes is not None
+        return axes
 
     def layout_of(self, placed: Placed, shape: Shape) -> Layout:
         return self._translate(self.regular(placed, shape), shape)[0]
@@ -133,8 +134,9 @@ class Mesh:
     def layout_of_shards(self, placed: Placed, shape: Shape) -> Layout:
         """The layout that local tensors form. Irregular shards become terms of a sum, each in its own place."""
         layout, regular = self.layout_of(placed, shape), self.regular(placed, shape)
-        for axis, given, kept in zip(self.axes_of(placed.mesh), placed.placements, regular.placements, strict=True):
-            layout = layout if given == kept else with_state(layout, axis, SUM)
+        for axes, given, kept in zip(self.axes_of(placed.mesh), placed.placements, regular.placements, strict=True):
+            for axis in axes if given != kept else ():
+                layout = with_state(layout, axis, SUM)
         return layout
 
     def regular(self, placed: Placed, shape: Shape) -> Placed:
@@ -147,13 +149,16 @@ class Mesh:
     def _translate(self, placed: Placed, shape: Shape) -> tuple[Layout, int | None]:
         """The layout, or else the index of a placement that has none."""
         layout: Layout = (None,) * len(self.ranks)
-        for index, (axis, placement) in enumerate(zip(self.axes_of(placed.mesh), placed.placements, strict=True)):
-            if placement.is_replicate() or self.ranks[axis] == 1:
-                continue
-            state = None if 0 in shape else _state_of(placement, shape, layout, self.ranks[axis], self.ranks)
-            layout = with_state(layout, axis, state)
-            if state is None or not is_valid(layout):
-                return layout, index
+        for index, (axes, placement) in enumerate(zip(self.axes_of(placed.mesh), placed.placements, strict=True)):
+            for axis in axes:
+                if placement.is_replicate() or self.ranks[axis] == 1:
+                    continue
+                state = None if 0 in shape else _state_of(placement, shape, layout, self.ranks[axis], self.ranks)
+                layout = with_state(layout, axis, state)
+                # Chunks of chunks are those of the flattened dimension only if they are even.
+                is_uneven = len(axes) > 1 and isinstance(state, Cut) and state.size != self.ranks[axis]
+                if state is None or is_uneven or not is_valid(layout):
+                    return layout, index
         return layout, None
 
     def placed_as(self, layout: Layout, shape: Shape, on: DeviceMesh | None = None) -> Placed | None:
@@ -161,7 +166,7 @@ class Mesh:
         on = on or self.device_mesh
         placements = tuple(
             Shard(state.dim) if isinstance(state, Cut) else Partial(state.op) if state else Replicate()
-            for state in map(layout.__getitem__, self.axes_of(on))
+            for state in (layout[axes[0]] for axes in self.axes_of(on))
         )
         placed = Placed(on, placements)
         return placed if self._translate(placed, shape) == (layout, None) else None
@@ -185,11 +190,11 @@ def _state_of(placement: Placement, shape: Shape, earlier: Layout, ranks: int, a
     return chunk_cut(shape, dim, earlier, ranks)
 
 
-def _line(mesh: DeviceMesh, axis: int) -> list[int]:
-    """The global ranks along `axis` through this rank."""
-    index = list(mesh.get_coordinate() or [0] * mesh.ndim)
-    index[axis] = slice(None)
-    return _rank_array(mesh)[tuple(index)].tolist()
+def _line(mesh: DeviceMesh, *axes: int) -> list[int]:
+    """The global ranks along `axes` through this rank, the last varying fastest."""
+    here = mesh.get_coordinate() or [0] * mesh.ndim
+    others = [axis for axis in range(mesh.ndim) if axis not in axes]
+    return _rank_array(mesh).transpose(*others, *axes)[tuple(here[axis] for axis in others)].flatten().tolist()
 
 
 @functools.lru_cache(maxsize=64)
@@ -198,5 +203,10 @@ def _rank_array(mesh: DeviceMesh) -> np.ndarray:
         return mesh.mesh.numpy()
 
 
-def _axis_keys(mesh: DeviceMesh) -> list[tuple[int, ...]]:
-    return [tuple(_line(mesh, axis)) for axis in range(mesh.ndim)]
+def _axes_within(outer: DeviceMesh, mesh: DeviceMesh) -> list[tuple[int, ...]] | None:
+    if mesh == outer:
+        return [(axis,) for axis in range(mesh.ndim)]
+    choices = [axes for count in range(outer.ndim) for axes in itertools.permutations(range(outer.ndim), count + 1)]
+    by_line = {tuple(_line(outer, *axes)): axes for axes in reversed(choices)}
+    lines = [tuple(_line(mesh, dim)) for dim in range(mesh.ndim)]
+    return [by_line[line] for line in lines] if by_line.keys() >= set(lines) else None

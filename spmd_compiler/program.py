@@ -28,7 +28,6 @@ PARAMETER = "spmd_parameter"  # on an input: it is a weight, not data
 INCOMING_GRADIENT = "spmd_incoming_gradient"  # on an input: nothing guards how it arrives
 DEMANDS = "spmd_demands"  # on the output: for each result a Placed, an Unpinned, or None for a plain tensor
 DISTRIBUTED = "spmd_distributed"  # the compiler partitions this node; other nodes run as written on each rank
-MEETS_DISTRIBUTED = "spmd_meets_distributed"  # on a plain input: it is taken to be the same on every rank
 STRATEGY = "spmd_strategy"
 LAYOUT = "spmd_layout"
 STEP = "spmd_step"  # on a reshard
@@ -149,8 +148,20 @@ def communicates(node: fx.Node) -> bool:
 
 def is_random(node: fx.Node) -> bool:
     """Attention kernels are tagged as random for their dropout, which capture takes out of them."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return any(is_random(inner) for body in bodies(node) for inner in body.graph.nodes)
     tags = getattr(node.target, "tags", ())
     return torch.Tag.nondeterministic_seeded in tags and "attention" not in node.target.name()
+
+
+def bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """The branches of a `cond`, say."""
+    found = [
+        operator.attrgetter(each.target)(node.graph.owning_module)
+        for each in node.all_input_nodes
+        if each.op == "get_attr"
+    ]
+    return [each for each in found if isinstance(each, fx.GraphModule)]
 
 
 def is_heavy(node: fx.Node) -> bool:

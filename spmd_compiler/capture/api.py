@@ -1,11 +1,13 @@
 """DTensor's own interface, for fakes that only stand for DTensors. Each call becomes annotation ops."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed.tensor
+import torch.nn.functional as F
 from torch._dynamo import variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.source import GlobalSource
@@ -15,8 +17,9 @@ from torch.distributed.tensor import DTensor, Partial, Shard, _api
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from spmd_compiler import ops, placement
-from spmd_compiler.capture import whole_step
+from spmd_compiler.capture import backward, optimizers
 from spmd_compiler.capture.advice import placed_in_eager
+from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import Origin, example, origin_of
 from spmd_compiler.layout import FIRST
 from spmd_compiler.mesh import Placed, parse_placements
@@ -42,16 +45,20 @@ def has_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
     if name in _ATTRIBUTES and _origin(x):
         return _ATTRIBUTES[name](tx, x)
-    if (name in _METHODS and _origin(x)) or whole_step.was_number(_fake(x)):  # stock would ask the float itself
+    if (name in _METHODS and _origin(x)) or optimizers.was_number(_fake(x)):  # stock would ask the float itself
         return variables.GetAttrVariable(x, name)
     return stock(x, tx, name)
 
 
 def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwargs: dict) -> Variable:
-    if name == "item" and whole_step.in_optimizer(tx) and x.dtype.is_floating_point:
+    if name == "item" and optimizers.in_optimizer(tx) and x.dtype.is_floating_point:
         return stock(x, tx, "clone", [], {})  # Adafactor's scalars stay tensors, and the host does not wait
     if name == "backward":
-        whole_step.break_before_backward(tx)
+        backward.before_differentiating(tx, accumulates=True)
+    if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        return backward.register_hook(lambda: stock(x, tx, name, args, kwargs), x)
+    if name == "set_" and any(each.is_tensor() and _origin(each) for each in (x, *args)):
+        _leave_to_eager("set_ on a DTensor")
     if name in _METHODS and _origin(x):
         return _METHODS[name](tx, x, *args, **kwargs)
     return stock(x, tx, name, args, kwargs)
@@ -59,9 +66,47 @@ def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwarg
 
 def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
     raw = function.get_function()
+    if raw is torch.autograd.grad:
+        backward.before_differentiating(tx, accumulates=False)
+    if raw is torch.ops.inductor.accumulate_grad_.default and len(args) == 2 and _has_own_grad_dtype(args[0]):
+        return variables.UserFunctionVariable(backward.accumulate_in_own_dtype).call_function(tx, args, kwargs)
+    if raw in (F.embedding, F.embedding_bag):
+        args, kwargs = _with_dense_gradient(raw, args, kwargs)
     if raw in _STAND_INS:
         return stock(variables.UserFunctionVariable(_STAND_INS[raw]), tx, args, kwargs)
     return _FUNCTIONS[raw](tx, *args, **kwargs) if raw in _FUNCTIONS else stock(function, tx, args, kwargs)
+
+
+def set_data(stock: Stock, x: Variable, tx: Any, value: Variable) -> Variable:
+    if _origin(x) or (value is not None and value.is_tensor() and _origin(value)):
+        _leave_to_eager("Assigning to .data, which changes the memory that a tensor names")
+    return stock(x, tx, value)
+
+
+def retain_grad(stock: Stock, x: Variable, tx: Any) -> Variable:
+    backward.observe_gradient(x)
+    return stock(x, tx)
+
+
+def inline_region(stock: Stock, region: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
+    return args[0].call_function(tx, args[1:], kwargs)
+
+
+def _has_own_grad_dtype(x: Variable) -> bool:
+    return _fake(x).is_leaf and _fake(x).grad_dtype != x.dtype
+
+
+def _with_dense_gradient(function: Any, args: list, kwargs: dict) -> tuple[list, dict]:
+    """A DTensor cannot be sparse. The dense gradient has the same values."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    if "sparse" in bound.arguments and (_origin(bound.arguments["weight"]) or _origin(bound.arguments["input"])):
+        bound.arguments["sparse"] = variables.ConstantVariable.create(False)
+    return list(bound.args), bound.kwargs
+
+
+def _linked(result: Variable) -> Variable:
+    result.as_proxy().node.meta[LINK] = True
+    return result
 
 
 def _fake(x: Variable) -> torch.Tensor:
@@ -118,7 +163,7 @@ def _mesh_of(x: Variable) -> DeviceMesh:
 
 def _to_local(tx: Any, x: Variable, *, grad_placements: Variable = None) -> Variable:
     placed = placed_in_eager(_fake(x))
-    return _emit(tx, ops.to_local, x, placed, _gradient(placed, grad_placements, x.ndim))
+    return _linked(_emit(tx, ops.to_local, x, placed, _gradient(placed, grad_placements, x.ndim)))
 
 
 def _full_tensor(tx: Any, x: Variable, *, grad_placements: Variable = None) -> Variable:
@@ -140,11 +185,12 @@ def _redistribute(
     if _value(forward_dtype):
         x = x.call_method(tx, "to", [forward_dtype], {})
     placed = _placed(_value(device_mesh) or _mesh_of(x), placements, x.ndim)
-    return _emit(tx, ops.constrain, x, placed, ops.FREE)
+    result, origin = _emit(tx, ops.constrain, x, placed, ops.FREE), _origin(x)
+    return _linked(result) if origin and origin.placed == placed else result
 
 
 def _constrain(tx: Any, x: Variable, layout: Variable) -> Variable:
-    return _redistribute(tx, x, placements=layout) if _origin(x) else x
+    return _linked(_redistribute(tx, x, placements=layout)) if _origin(x) else x
 
 
 def _from_first_rank(tx: Any, x: Variable, mesh: DeviceMesh, broadcast: list[bool]) -> Variable:
@@ -179,7 +225,7 @@ def _from_local(
                 counts[each.dim] *= ranks
         arguments = [x, VariableTracker.build(tx, tuple(counts))]
         shape = variables.UserFunctionVariable(_times).call_function(tx, arguments, {})
-    return _emit(tx, ops.from_local, x, shape, placed, _gradient(placed, grad_placements, x.ndim))
+    return _linked(_emit(tx, ops.from_local, x, shape, placed, _gradient(placed, grad_placements, x.ndim)))
 
 
 def _times(x: torch.Tensor, counts: tuple[int, ...]) -> list[int]:

@@ -4,6 +4,7 @@ At run time its wrappers get the DTensors themselves. All that they know of them
 """
 
 import collections
+import functools
 import operator
 import re
 from collections.abc import Callable
@@ -24,6 +25,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler import passes, reporting
 from spmd_compiler.capture import inductor
+from spmd_compiler.capture.comparison import agreement_of
+from spmd_compiler.capture.guards import memory_of, storage_address
+from spmd_compiler.capture.results import Dependencies
 from spmd_compiler.compiler import LocalProgram, run_eagerly
 from spmd_compiler.decompositions import decompositions
 from spmd_compiler.errors import SpmdError
@@ -35,11 +39,9 @@ from spmd_compiler.program import (
     DISTRIBUTED,
     INCOMING_GRADIENT,
     LAYOUT,
-    MEETS_DISTRIBUTED,
     NAME,
     PARAMETER,
     PLACED,
-    STEP,
     Demand,
     Follows,
     Program,
@@ -51,9 +53,10 @@ from spmd_compiler.program import (
     is_tensor,
 )
 from spmd_compiler.runtime.absent import without_data
-from spmd_compiler.runtime.agreement import Agreement, digest
+from spmd_compiler.runtime.agreement import Agreement
 from spmd_compiler.runtime.calling import Boxed, on_dtensors
-from spmd_compiler.runtime.views import ReadOnlyView, lost_write
+from spmd_compiler.runtime.checksums import digest
+from spmd_compiler.runtime.views import CopiedView, lost_write
 from spmd_compiler.sizes import Symbols
 
 _AOT_CONFIG = {
@@ -71,7 +74,7 @@ _TOKENS = (
 )
 
 # The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
-_first_hints: dict[str, dict] = {}
+_first_hints: dict[int, dict] = {}
 
 
 class AnyTangent:
@@ -99,6 +102,8 @@ class Compilation:
         self.placed: list[Placed | None] = []  # the results of forward, then those of backward
         self.forward_count = 0
         self.check: Agreement | None = None
+        self.written_storages: set[int] = set()
+        self.dependencies: Dependencies | None = None
         self.shared = inductor.SharedState()
 
     def compile(self) -> Callable[..., Any]:
@@ -165,6 +170,8 @@ class Compilation:
                 node.meta[PARAMETER] = isinstance(x, torch.nn.Parameter) or (
                     x is not None and x.requires_grad and x.is_leaf
                 )
+            elif not isinstance(description, _TOKENS):
+                node.meta[NAME] = self._argument(description)[0]
         self._check_writes(module.graph, arguments)
         self._fix_hints(program)
         passes.run(passes.PLANNING, program)
@@ -172,7 +179,8 @@ class Compilation:
             (each, demand) for each, demand in zip(described, demands, strict=True) if not isinstance(each, _TOKENS)
         ]
         self.placed = [demand if isinstance(demand, Placed) else None for _, demand in kept]
-        self.check = self._agreement(program, arguments)
+        passed = [n for n in module.graph.find_nodes(op="placeholder") if not isinstance(n.meta.get("desc"), _TOKENS)]
+        self.check = agreement_of(program, [n for n in passed if not n.meta.get(INCOMING_GRADIENT)], self.where)
         return program
 
     def _fix_hints(self, program: Program) -> None:
@@ -181,7 +189,7 @@ class Compilation:
         known = program.fake_mode.shape_env.backed_var_to_val if symbols else {}
         if hints := {symbol: int(known[symbol]) for symbol in symbols if symbol in known}:
             types = [program.type_of(node) for node in program.graph.nodes if is_tensor(node)]
-            self.symbols.hints = _first_hints.setdefault(digest(f"{self.where}{types}".encode()), hints)
+            self.symbols.hints = _first_hints.setdefault(digest((self.where, types)), hints)
 
     def _check_writes(self, graph: fx.Graph, arguments: dict[fx.Node, tuple[str, Any]]) -> None:
         """Refuses a write that would not reach everything that it reaches on one device."""
@@ -191,34 +199,21 @@ class Compilation:
             arguments[node.args[0]] for node in graph.nodes if is_input_write(node) and node.args[0] in arguments
         ]
         by_storage = collections.defaultdict(list)
-        for _, x in arguments.values():
-            if isinstance(x, DTensor):
-                by_storage[x._local_tensor.untyped_storage()._cdata].append(x)
-        for name, x in written:
-            if isinstance(x, ReadOnlyView):
+        for node, (_, x) in arguments.items():
+            if isinstance(x, CopiedView) and any(x.base is each for _, each in written):
                 raise lost_write(x.made_at)
-            others = by_storage[x._local_tensor.untyped_storage()._cdata] if isinstance(x, DTensor) else []
-            if any(other is not x and _overlap(x._local_tensor, other._local_tensor) for other in others):
-                raise _shared_storage(name, self.where)
-
-    def _agreement(self, program: Program, arguments: dict[fx.Node, tuple[str, Any]]) -> Agreement | None:
-        """A graph that needs no other rank is not checked, since it may well be called on one rank alone."""
-        nodes = [node for node in program.graph.nodes if node.op == "call_function" and node.meta.get(DISTRIBUTED)]
-        replicated = any(node.meta[MEETS_DISTRIBUTED] for node in arguments)
-        needed = replicated or any(communicates(node) or exchanges(node) for node in nodes)
-        if not (needed and self.options.check_ranks and self.mesh.has_this_rank) or self.in_compiled_autograd:
-            return None
-        text = [(str(n.target), [a for a in n.args if isinstance(a, float)]) for n in nodes if STEP not in n.meta]
-        facts = {
-            "the options": str((self.options.profile, self.options.memory_price, self.options.recompute)),
-            "the program": f"{len(text)} ops with checksum {digest(str(text).encode())}",
-        }
-        inputs = [n for n in program.graph.find_nodes(op="placeholder") if not isinstance(n.meta.get("desc"), _TOKENS)]
-        positions = {node: i for i, node in enumerate(inputs)}
-        names = {
-            positions[n]: name for n, (name, _) in arguments.items() if n.meta[PLACED] or n.meta[MEETS_DISTRIBUTED]
-        }
-        return Agreement(self.mesh, self.where, facts, names)
+            if node.users and isinstance(x, torch.Tensor) and x.layout is torch.strided:
+                by_storage[storage_address(x)].append(x)
+        for name, x in written:
+            if isinstance(x, CopiedView):
+                raise lost_write(x.made_at)
+            if x is None or x.layout is not torch.strided:
+                continue
+            self.written_storages.add(storage_address(x))
+            for other in by_storage[storage_address(x)]:
+                is_unknown = other is not x and (isinstance(x, DTensor) or isinstance(other, DTensor))
+                if is_unknown and _overlap(memory_of(x), memory_of(other)):
+                    raise _shared_storage(name, self.where)
 
     def _partition(self, joint: fx.GraphModule, inputs: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         output = joint.graph.output_node().meta
@@ -230,13 +225,28 @@ class Compilation:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         count = kwargs["num_fwd_outputs"]
         self.forward_count = sum(not isinstance(each, _TOKENS) for each in output["desc"][:count])
+        self.dependencies = self._dependencies(joint.graph)
         # Draws are saved, and attention has lost its dropout, so nothing that is recomputed needs a generator's state.
-        with mock.patch.object(partitioners, "has_recomputable_rng_ops", return_value=False):
+        choose = functools.partial(_save_draws, partitioners.choose_saved_values_set)
+        with mock.patch.multiple(
+            partitioners, has_recomputable_rng_ops=lambda _: False, choose_saved_values_set=choose
+        ):
             forward, backward = partitioners.min_cut_rematerialization_partition(
                 joint, inputs, compiler="inductor", **kwargs
             )
         spill(self._program(forward), self._program(backward), count)
         return forward, backward
+
+    def _dependencies(self, joint: fx.Graph) -> Dependencies:
+        output, inputs = joint.output_node(), joint.find_nodes(op="placeholder")
+        described = [each for each in output.meta["desc"] if not isinstance(each, _TOKENS)]
+        values = output.args[0]
+        if len(values) != len(described):
+            values = [x for x, each in zip(values, output.meta["desc"], strict=True) if not isinstance(each, _TOKENS)]
+        tangents = {n: described.index(n.meta["desc"].output) for n in inputs if n.meta.get(INCOMING_GRADIENT)}
+        primals = [n for n in inputs if n not in tangents and not isinstance(n.meta.get("desc"), _TOKENS)]
+        gradients = [x for x, n in zip(values[self.forward_count :], primals, strict=False) if is_tensor(n)]
+        return Dependencies.of(joint, tangents, values, gradients, self.where)
 
     def _compile_inference(self, module: fx.GraphModule, _: Any) -> Boxed:
         return self._compile(self._plan(module), self.placed, len(self.placed), "inference")
@@ -267,7 +277,17 @@ class Compilation:
         local = LocalProgram(program, placed, saved_from, inductor.select_decomp_table() if use_inductor else {})
         reporting.record(self.where, phase, local)
         compiled = inductor.compile_local(local, phase, self.shared) if use_inductor else run_eagerly(local.module)
-        return on_dtensors(compiled, local.signature, self.where, None if phase == "backward" else self.check)
+        check = self.check
+        if check and phase == "backward":  # its arguments come from forward; only a rank that skips it is to be found
+            check = Agreement(self.where, check.fixed | {"the pass": "backward"})
+        return on_dtensors(compiled, local.signature, self.where, check and functools.partial(check.check, self.mesh))
+
+
+def _save_draws(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:
+    """Under a memory budget the partitioner would recompute even what must be saved, and so draw anew."""
+    draws = [node for node in joint.nodes if is_random(node) and nodes.is_required_fw(node)]
+    drawn = [each for node in draws for each in ([node] if is_tensor(node) else node.users) if is_tensor(each)]
+    return list(dict.fromkeys([*stock(joint, nodes, **kwargs), *drawn]))
 
 
 def readable(source: str) -> str:

@@ -6,7 +6,6 @@ Stock DTensor could refuse those ops or get them wrong. So for the length of a c
 import functools
 import inspect
 import itertools
-import re
 import sys
 import threading
 import types
@@ -16,20 +15,21 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch._dynamo import trace_rules
+from torch._guards import CompileContext
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
+from spmd_compiler.capture.whole_ops import read_whole, rebind, run_whole
+
 _READ_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "is_nonzero"}
-_RESHAPE_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_"}
 _NEED_NO_PLAN = {
-    *("__get__", "__set__", "__delete__", "__len__", "__hash__", "__repr__", "__format__", "__dir__", "__iter__"),
+    *("__get__", "__set__", "__delete__", "__len__", "__hash__", "__repr__", "__format__", "__dir__"),
     *("__deepcopy__", "__reduce_ex__", "size", "stride", "dim", "numel", "nelement", "ndimension", "element_size"),
     *("storage_offset", "untyped_storage", "data_ptr", "get_device", "_is_view", "requires_grad_", "detach", "grad"),
     *("backward", "retain_grad", "register_hook", "register_post_accumulate_grad_hook", "record_stream"),
 }
+_SET_DATA = torch.Tensor.data.__set__
 _DTENSOR_ITSELF = torch.distributed.__path__[0]
-_DYNAMO, _LBFGS = torch._dynamo.__path__[0], inspect.getfile(torch.optim.LBFGS)
 
 _numbers = itertools.count()
 _stock_checkpoint = torch.compiler.disable(checkpoint.__wrapped__)
@@ -44,22 +44,14 @@ class Fragments:
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
         def torch_function(cls: type, func: Any, _: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-            name, caller = getattr(func, "__name__", ""), sys._getframe(1)
             with torch._C.DisableTorchFunctionSubclass():
-                if (
-                    name in _NEED_NO_PLAN
-                    or (name.startswith("is_") and name not in _READ_VALUES)
-                    or not self._is_fragment(caller)
-                ):
-                    return func(*args, **(kwargs or {}))
-                if name in _READ_VALUES or getattr(self.thread, "busy", False):
-                    return _run_whole(func, args, kwargs or {})
-                return self._run((func, caller.f_code, caller.f_lasti), func, args, kwargs or {})
+                return self._dispatch(sys._getframe(1), func, args, kwargs or {})
 
         self.stock = DTensor.__torch_function__
         self.torch_function: Any = classmethod(torch_function)
         for own in (
             torch_function,
+            self._dispatch,
             self._is_fragment,
             self._run,
             self.__enter__,
@@ -70,11 +62,13 @@ class Fragments:
             torch._dynamo.eval_frame.skip_code(own.__code__)
 
     def __enter__(self) -> None:
+        self.thread.depth = getattr(self.thread, "depth", 0) + 1
         with self.lock:
             self.depth += 1
             DTensor.__torch_function__ = self.torch_function
 
     def __exit__(self, *_: Any) -> None:
+        self.thread.depth -= 1
         with self.lock:
             self.depth -= 1
             if not self.depth:
@@ -97,16 +91,29 @@ class Fragments:
         torch._dynamo.eval_frame.skip_code(compiled.__code__)
         return _stock_checkpoint(compiled, *args, **kwargs)
 
+    def _dispatch(self, caller: types.FrameType, func: Any, args: tuple, kwargs: dict) -> Any:
+        name = getattr(func, "__name__", "")
+        rebinds = func == _SET_DATA or (name == "set_" and len(args) == 2 and isinstance(args[1], torch.Tensor))
+        needs_no_plan = name in _NEED_NO_PLAN or (name.startswith("is_") and name not in _READ_VALUES)
+        if (needs_no_plan and not rebinds) or not self._is_fragment(caller):
+            return func(*args, **kwargs)
+        if rebinds:
+            rebind(*args)
+            return args[0] if name == "set_" else None
+        if name in _READ_VALUES:
+            return read_whole(func, args, kwargs)
+        if name == "__iter__":
+            return iter(self._run((func, caller.f_code, caller.f_lasti), torch.unbind, args, kwargs))
+        if getattr(self.thread, "busy", False):
+            return run_whole(func, args, kwargs)
+        return self._run((func, caller.f_code, caller.f_lasti), func, args, kwargs)
+
     def _is_fragment(self, caller: types.FrameType) -> bool:
-        """Not on other threads, under other backends, or in functions that the user has disabled."""
-        if caller.f_code.co_filename.startswith(_DTENSOR_ITSELF):
+        """Not on other threads, under other backends, or in the work of DTensor, FSDP and the compiler themselves."""
+        if not getattr(self.thread, "depth", 0) or caller.f_code.co_filename.startswith(_DTENSOR_ITSELF):
             return False
-        frame: Any = caller
-        if (callback := get_eval_frame_callback()) is None:  # Dynamo itself disables L-BFGS, with its closure
-            while frame and not frame.f_code.co_filename.startswith((_DYNAMO, _LBFGS)):
-                frame = frame.f_back
-            return bool(frame) and frame.f_code.co_filename == _LBFGS
-        return self.is_ours(callback)
+        callback = get_eval_frame_callback()
+        return self.is_ours(callback) if callback else CompileContext.try_get() is None
 
     def _run(self, site: Any, func: Any, args: tuple, kwargs: dict) -> Any:
         if site not in self.compiled:
@@ -117,31 +124,6 @@ class Fragments:
                 return self.compiled[site](func, *args, **kwargs)
         finally:
             self.thread.busy = False
-
-
-@torch.compiler.disable
-def _run_whole(func: Any, args: tuple, kwargs: dict) -> Any:
-    """For an op that does not trace even alone. Only one that writes is left to stock DTensor."""
-    name = getattr(func, "__name__", "")
-    writes = name == "__setitem__" or re.fullmatch(r"__i(?!nt|ndex|nvert)\w+__|\w*[^_]_", name) or "out" in kwargs
-    meshes = [x.device_mesh for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
-    if name in _RESHAPE_IN_PLACE and isinstance(x := args[0], DTensor) and not x.requires_grad:
-        resizes = name.startswith("resize")
-        new = (
-            _run_whole(lambda x, *a, **k: func(x.clone(), *a, **k), args, kwargs)
-            if resizes
-            else getattr(x, name[:-1])(*args[1:], **kwargs)
-        )
-        x.data, x._local_tensor, x._spec = new, new._local_tensor, new._spec
-        return x
-    if writes or kwargs.get("inplace") or not meshes:
-        return func(*args, **kwargs)
-    args, kwargs = pytree.tree_map_only(DTensor, DTensor.full_tensor, (args, kwargs))
-    return pytree.tree_map_only(
-        torch.Tensor,
-        lambda x: DTensor.from_local(x, meshes[0]) if x.layout is torch.strided else x,
-        func(*args, **kwargs),
-    )
 
 
 @torch.compiler.disable

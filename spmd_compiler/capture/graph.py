@@ -1,5 +1,6 @@
 """Takes a graph from Dynamo: finds what it says about DTensors, and hands it to AOTAutograd."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,13 +12,14 @@ from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor.compile_fx import compile_fx
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
 
+from spmd_compiler.capture import guards, links
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.aliases import separate_views
 from spmd_compiler.capture.autograd import Compilation, readable
@@ -26,12 +28,16 @@ from spmd_compiler.mesh import Mesh
 from spmd_compiler.options import Options
 from spmd_compiler.planning.plans import planned_options
 from spmd_compiler.program import Demand, Unpinned
+from spmd_compiler.runtime.boundary import has_plain_shard
+from spmd_compiler.runtime.views import CopiedView
 from spmd_compiler.sizes import Symbols
 
 
 def compile_graph(
     module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
 ) -> Callable[..., Any]:
+    tx = InstructionTranslator.current_tx()
+    traced_inputs = guards.take_inputs(tx)
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes]
     fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node)) if origin_of(x)}.values()
@@ -42,23 +48,38 @@ def compile_graph(
 
     mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
     options = Options.parse(planned_options(inputs) | dict(given), mode, mesh.device_mesh.device_type, use_inductor)
+    where = f"{tx.f_code.co_name.partition('#')[0]} ({tx.f_code.co_filename}:{tx.f_code.co_firstlineno})"
+    if not all(has_plain_shard(x) for _, x, _ in traced_inputs if isinstance(x, DTensor)):
+        options = dataclasses.replace(options, inductor=None)  # only its own ops can read a subclass
     for node in nodes:
-        _expose_attention_dropout(node)
+        _open_kernel(node)
     _mark_for_recompute(module.graph, options.recompute)
-    demands = _demands(module.graph)
+    merged = links.merge_inputs(module, inputs)
+    demands = _demands(module.graph, mesh)
     epilogue = separate_views(module, demands)
-    code = InstructionTranslator.current_tx().f_code
-    where = f"{code.co_name.partition('#')[0]} ({code.co_filename}:{code.co_firstlineno})"
-    compiled = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where).compile()
+    links.carry_writes(module.graph)
+    for graph in graphs:
+        graph.owning_module.recompile()
+    compilation = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where)
+    compiled = compilation.compile()
+    guards.guard_sharing(traced_inputs, merged | compilation.written_storages)
+    copies = [index for index, x in enumerate(inputs) if isinstance(x, CopiedView)]
+    dependencies = compilation.dependencies
 
     def run(*args: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():  # nothing in here is a fragment
-            return epilogue(compiled(*args)) if epilogue else compiled(*args)
+            for index in copies:
+                args[index].renewed()
+            first_node = torch.autograd._get_sequence_nr()
+            results = compiled(*args)
+            if dependencies:
+                dependencies.attach(results, first_node)
+            return epilogue(results) if epilogue else results
 
     return run
 
 
-def _demands(graph: fx.Graph) -> list[Demand]:
+def _demands(graph: fx.Graph, mesh: Mesh) -> list[Demand]:
     """How each result must be placed. A result that becomes `x.grad` is placed like `x`."""
     owners = {}
     for owner, stores in InstructionTranslator.current_tx().output.side_effects.store_attr_mutations.items():
@@ -72,6 +93,8 @@ def _demands(graph: fx.Graph) -> list[Demand]:
             return None
         if origin.node and str(getattr(origin.node.target, "__name__", "")).endswith("_like"):
             return placed_in_eager(fake).settled()  # it reads no data, so nothing else would say how to cut it
+        if not origin.placed and any(len(axes) > 1 for axes in mesh.axes_of(origin.mesh)):
+            return placed_in_eager(fake).settled()  # the solver, axis by axis, would find no cut for a flattened mesh
         return origin.placed or Unpinned(origin.mesh)
 
     return [demand(example(node)) for node in graph.output_node().args[0]]
@@ -116,12 +139,18 @@ def _mark_for_recompute(graph: fx.Graph, names: tuple[str, ...]) -> None:
             node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": number}
 
 
-def _expose_attention_dropout(node: fx.Node) -> None:
-    """A fused kernel's own dropout would depend on the layout."""
+def _open_kernel(node: fx.Node) -> None:
+    """Attention's own dropout would depend on the layout, and oneDNN's LSTM hides its saved values in a workspace."""
     is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
     if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
         node.target = _unfused_attention
-        node.graph.owning_module.recompile()
+    if node.target is torch.lstm:
+        node.target = _unfused_lstm
+
+
+def _unfused_lstm(*args: Any, **kwargs: Any) -> Any:
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        return torch.lstm(*args, **kwargs)
 
 
 def _unfused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

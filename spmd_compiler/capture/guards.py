@@ -1,22 +1,48 @@
-"""Guards a DTensor by its global shape and placements, so that all ranks recompile on the same calls."""
+"""Guards on a graph's inputs. Those on a DTensor are global, so that all ranks recompile on the same calls."""
 
-from collections.abc import Callable
-from typing import Any
+import collections
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
+from torch import Tensor
 from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder
-from torch._guards import Guard
+from torch._guards import Guard, Source
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.capture import origins
+from spmd_compiler.runtime.boundary import has_plain_shard
 
 
-def wrap_tensor(stock: Callable[..., Any], self: Any, x: Any) -> Any:
-    if not isinstance(x, DTensor):
-        return stock(self, x)
+class Input(NamedTuple):
+    source: Source
+    value: Tensor  # on the call that is traced
+    variable: Any
+
+
+def inputs_of(tx: Any) -> list[Input]:
+    """The tensors that the trace has read so far."""
+    return vars(tx.output).setdefault("_spmd_inputs", [])
+
+
+def take_inputs(tx: Any) -> list[Input]:
+    """The trace may outlive the call, and must not keep its tensors alive."""
+    return vars(tx.output).pop("_spmd_inputs", [])
+
+
+def require(source: Source, holds: Callable[[Any], bool], description: str) -> None:
+    def SPMD_MATCH(guards: GuardBuilder, guard: Guard) -> None:  # Dynamo reports a guard by its function's name
+        guards.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} {description}"], guard.user_stack)
+
+    install_guard(source.make_guard(SPMD_MATCH))
+
+
+def wrap_dtensor(stock: Callable[..., Any], self: Any, x: DTensor) -> Any:
     is_subclass = builder.is_traceable_wrapper_subclass
 
     def all_but_last_question(value: Any) -> bool:
@@ -35,18 +61,63 @@ def record_input(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -
     fake = stock(x, *args, **kwargs)
     if isinstance(x, DTensor) and fake is not x:
         origins.record_dtensor(fake, x)
-        install_guard(AttrSource(kwargs["source"], "_spec").make_guard(PLACEMENTS_MATCH))
+        require(kwargs["source"], _placed_like(x), f"is placed as {x.placements}")
     return fake
 
 
-def PLACEMENTS_MATCH(guards: GuardBuilder, guard: Guard) -> None:
-    """Dynamo reports a guard by its function's name."""
-    spec = guards.get(guard)
-    mesh, placements, order = spec.mesh, spec.placements, spec.shard_order
+def _placed_like(traced: DTensor) -> Callable[[Any], bool]:
+    spec, is_plain = traced._spec, has_plain_shard(traced)
 
-    def matches(other: Any) -> bool:
-        return other is spec or (other.placements == placements and other.mesh == mesh and other.shard_order == order)
+    def holds(x: Any) -> bool:
+        if not isinstance(x, DTensor) or has_plain_shard(x) != is_plain:
+            return False
+        other = x._spec
+        return other is spec or (
+            other.placements == spec.placements and other.mesh == spec.mesh and other.shard_order == spec.shard_order
+        )
 
-    guards.get_guard_manager(guard).add_lambda_guard(
-        matches, [f"{guard.name}.placements == {placements}"], guard.user_stack
-    )
+    return holds
+
+
+def memory_of(x: Tensor) -> Tensor:
+    """The tensor that holds this rank's data."""
+    x = x._local_tensor if isinstance(x, DTensor) else x
+    return x.elem if type(x) is AsyncCollectiveTensor else x
+
+
+def storage_address(x: Tensor) -> int:
+    return torch._C._storage_address(memory_of(x))
+
+
+def guard_sharing(inputs: list[Input], watched: Collection[int]) -> None:
+    """Later calls must pass the inputs that share one of these storages as this one did, and no others."""
+    inputs = [each for each in inputs if each.value.layout is torch.strided]
+    addresses, offsets = [0] * len(inputs), [0] * len(inputs)
+
+    def note(index: int, x: Any) -> bool:
+        if isinstance(x, Tensor) and x.layout is torch.strided:
+            memory = memory_of(x)
+            addresses[index] = torch._C._storage_address(memory)
+            offsets[index] = memory.storage_offset()
+        return True
+
+    for index, each in enumerate(inputs):
+        note(index, each.value)
+        require(each.source, functools.partial(note, index), "is looked at")
+    indices = [index for index, address in enumerate(addresses) if address in watched]
+
+    def sharing() -> list[list[tuple[int, int]]]:
+        if len(set(addresses)) == len(addresses):
+            return []
+        groups = collections.defaultdict(list)
+        for index, address in enumerate(addresses):
+            groups[address].append((index, offsets[index]))
+        return [group for index in indices if len(group := groups[addresses[index]]) > 1]
+
+    def SHARING_MATCH(guards: GuardBuilder, guard: Guard) -> None:
+        description = ["the inputs that are written share memory as before"]
+        guards.guard_manager.root.add_epilogue_lambda_guard(lambda _: sharing() == traced, description, None)
+
+    traced = sharing()
+    if indices:
+        install_guard(inputs[indices[0]].source.make_guard(SHARING_MATCH))

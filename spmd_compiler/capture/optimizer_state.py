@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.variables.base import VariableTracker
@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.capture.origins import example, origin_of
+from spmd_compiler.errors import SpmdError, calling_line
 from spmd_compiler.mesh import Placed, cut_further
 from spmd_compiler.planning.plans import planned_state
 
@@ -30,7 +31,7 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
         for name, x in list(optimizer.state.get(parameter, {}).items()):  # also what was loaded from a checkpoint
             if isinstance(x, DTensor):
                 if not real.get("fused"):  # run eagerly, a fused kernel would silently mix unlike shards
-                    optimizer.state[parameter][name] = _sharded(x, parameter, batch_axes(x.device_mesh))
+                    _shard(x, parameter, batch_axes(x.device_mesh))
             elif isinstance(x, torch.Tensor):
                 optimizer.state[parameter][name] = x.to(parameter.device)
 
@@ -58,8 +59,29 @@ def _batch_axes(tx: Any, mesh: DeviceMesh) -> set[int]:
     }
 
 
-def _sharded(x: DTensor, parameter: torch.Tensor, batch_axes: set[int]) -> DTensor:
-    """Where the batch is cut, a gradient is reduced anyway. Updating a shard and gathering costs no more bytes."""
+def _shard(x: DTensor, parameter: torch.Tensor, batch_axes: set[int]) -> None:
+    """Where the batch is cut, a gradient is reduced anyway. Updating a shard and gathering costs no more bytes.
+
+    It is the same tensor afterwards, since the user may hold it. If they hold a view of it, it stays as it is.
+    """
     planned = planned_state(parameter) if x.shape == parameter.shape else None
     placements = planned or cut_further(Placed.of(x), x.shape, batch_axes).placements
-    return x if placements == x.placements else x.redistribute(placements=placements).clone()
+    if placements != x.placements and not _has_aliases(x._local_tensor):
+        sharded = x.redistribute(placements=placements).clone()
+        x._local_tensor = sharded._local_tensor
+        x._spec = sharded._spec
+        if not planned:
+            vars(x)["__reduce_ex__"] = _refuse_pickling
+
+
+def _has_aliases(x: torch.Tensor) -> bool:
+    storage = x.untyped_storage()
+    owners = 2 if x._base is None else 3  # `storage`, `x`, and the tensor that DTensor took it as a view of
+    return torch._C._storage_Use_Count(storage._cdata) > owners
+
+
+def _refuse_pickling(protocol: int) -> NoReturn:
+    raise SpmdError(
+        f"At {calling_line()}, optimizer state is saved that the compiler has sharded over the ranks, so this file "
+        "would hold only a part of it. Call spmd_compiler.save(folder, model=..., optimizer=...) on every rank."
+    )

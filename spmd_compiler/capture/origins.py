@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.symbolic_shapes import guard_int
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_int
 from torch.utils._sympy.functions import FloorDiv
 
 from spmd_compiler import ops
@@ -47,6 +47,10 @@ def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
+def storage_of(x: Any) -> int | None:
+    return torch._C._storage_address(x) if isinstance(x, torch.Tensor) and torch._C._has_storage(x) else None
+
+
 def record_dtensor(fake: torch.Tensor, real: DTensor) -> None:
     setattr(fake, _TAG, Origin(real.device_mesh, None, Placed.of(real)))
 
@@ -58,6 +62,8 @@ def hides_dtensor(stock: Callable[[Any], bool], x: Any) -> bool:
 def describe_globally(stock: Callable[..., Any], describer: Any, x: torch.Tensor, **kwargs: Any) -> Any:
     """A DTensor view reports its local storage offset, and claims to be a view even if it had to copy."""
     description = stock(describer, x, **kwargs)
+    if description.grad is not None and description.grad.dtype != x.dtype:  # a fake would refuse it
+        description = dataclasses.replace(description, grad=None)
     if not isinstance(x, DTensor):
         return description
     base = x._base if isinstance(x._base, DTensor) else None
@@ -137,7 +143,10 @@ def _infer(node: fx.Node) -> Origin | LocalShard | None:
 
 def _argument_tags(node: fx.Node) -> Iterator[Any]:
     for argument in node.args[:1] if node.target in _COPY_ONLY_METADATA else node.all_input_nodes:
-        if isinstance(example(argument), list | tuple):
+        value = example(argument)
+        if isinstance(value, list | tuple):
             yield from _argument_tags(argument)
+        elif isinstance(value, torch.SymInt | torch.SymFloat) and free_unbacked_symbols(value):  # as from item()
+            yield from (tag for tag in _argument_tags(argument) if isinstance(tag, LocalShard))
         else:
-            yield getattr(example(argument), _TAG, None)
+            yield getattr(value, _TAG, None)

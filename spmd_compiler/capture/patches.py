@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,11 +16,13 @@ from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder, builtin
+from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
+from torch._functorch._aot_autograd import frontend_utils
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
 from torch.utils.checkpoint import checkpoint
 
-from spmd_compiler.capture import api, autograd, guards, origins, whole_step
+from spmd_compiler.capture import api, autograd, guards, inputs, optimizers, origins
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
 from spmd_compiler.errors import SpmdError
 
@@ -41,7 +44,7 @@ PATCHES = {
         meta_utils.MetaTensorDescriber, "describe_tensor", origins.describe_globally, "Inputs alias as on one device."
     ),
     "no local guards": Patch(
-        builder.VariableBuilder, "wrap_tensor", guards.wrap_tensor, "Stock guards differ by rank and miss the shape."
+        builder.VariableBuilder, "wrap_tensor", inputs.wrap_tensor, "Stock guards differ by rank and miss the shape."
     ),
     "inputs": Patch(
         builder, "wrap_to_fake_tensor_and_record", guards.record_input, "Note and guard each input's placements."
@@ -61,13 +64,21 @@ PATCHES = {
         variables.UserFunctionVariable, "call_function", api.call_function, "For constrain and the factories."
     ),
     "optimizers": Patch(
-        InstructionTranslatorBase, "call_function", whole_step.call_function, "Trace torch.optim without graph breaks."
+        InstructionTranslatorBase, "call_function", optimizers.call_function, "Trace torch.optim without graph breaks."
     ),
     "learning rates": Patch(
-        builder.VariableBuilder, "wrap_literal", whole_step.wrap_literal, "A schedule must not recompile the step."
+        builder.VariableBuilder, "wrap_literal", optimizers.wrap_literal, "A schedule must not recompile the step."
     ),
-    "leaves": Patch(
-        builder.VariableBuilder, "wrap_tensor", whole_step.record_leaf, "Let backward() find every parameter."
+    "data": Patch(variables.TensorVariable.tp_getset["data"], "setter", api.set_data, "A graph cannot rebind a shard."),
+    "retain_grad": Patch(
+        variables.TensorVariable, "method_attr_retain_grad", api.retain_grad, "A break would hide earlier uses."
+    ),
+    "regions": Patch(
+        InvokeSubgraphHigherOrderVariable, "call_function", api.inline_region, "A reused region loses gradients."
+    ),
+    "wide gradients": Patch(builder, "safe_has_grad", inputs.forget_gradient, "For x.grad_dtype."),
+    "pending shards": Patch(
+        frontend_utils, "_resolve_input_async_collectives", inputs.keep_pending_shards, "For async_op=True."
     ),
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", autograd.process_tangent, "Let DTensor gradients in."
@@ -80,7 +91,18 @@ DYNAMO_CONFIG = {
     "capture_scalar_outputs": True,
     "trace_autograd_ops": True,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # Python's side effects happen once, as without it
+    "allow_rnn": True,
+    # By default Dynamo assumes that these facts do not change.
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
 }
+
+
+def _deferred_logging() -> dict[str, Any]:
+    """The setting that prints Hugging Face's one-time messages after the graph, in place of breaking it."""
+    added = {vars(logging.Logger).get(name) for name in ("warning_once", "info_once")} - {None}
+    return {"reorderable_logging_functions": torch._dynamo.config.reorderable_logging_functions | added}
 
 
 @functools.cache
@@ -125,7 +147,7 @@ def check_version(version: str) -> None:
 @contextlib.contextmanager
 def _applied() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | whole_step.deferred_logging()))
+        stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | _deferred_logging()))
         for owner, name, replacement, _ in PATCHES.values():
             stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them

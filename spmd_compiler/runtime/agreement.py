@@ -1,42 +1,162 @@
-"""Checks that all ranks run the same program on the same global arguments, on calls 1, 2, 4, 8 and so on."""
+"""Checks that the ranks agree, with one number that is summed over the mesh.
+
+Among ranks that must agree on a fact, the first adds minus the others' count times its digest, and the others add
+theirs. The sum is zero if they do. Only otherwise are the facts themselves sent, to say what differs.
+"""
 
 import collections
 import contextlib
-import hashlib
+import dataclasses
+import math
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import DistError
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from spmd_compiler.errors import SpmdError
 from spmd_compiler.mesh import Mesh
+from spmd_compiler.runtime import messages
+from spmd_compiler.runtime.checksums import digest, host_checksum, start_device_checksum
 
 Facts = dict[str, str]
 
-# Counted by the user's function and not by graph, so that a rank that recompiles alone keeps the rhythm.
-_calls: collections.Counter[Any] = collections.Counter()
+IDENTITY = "_spmd_identity"  # on a parameter: what tells it from others of its shape, in the same way on all ranks
 
 _PLAIN_ADVICE = (
     "A plain tensor that meets a DTensor counts as replicated. If each rank holds its own part of a batch, "
     "join the parts with spmd_compiler.shard_batch or DTensor.from_local."
 )
+_NUMBER_ADVICE = (
+    "Every rank must run the same code on the same Python numbers. A count over the batch, say, is to be computed from "
+    "the DTensors, and logging on one rank belongs outside the compiled function."
+)
 
 
+class Claim(NamedTuple):
+    """Ranks that differ only in their place along `axes` have the same `summary`."""
+
+    summary: Any
+    facts: Callable[[], Facts]  # the same in words
+    axes: Collection[int] | None = None  # None: all
+
+
+# By the names of a mesh's groups: what reads the checksums that its devices were last asked for.
+_unread: dict[tuple[str, ...], list[Callable[[], Claim]]] = collections.defaultdict(list)
+
+
+@dataclasses.dataclass
 class Agreement:
-    def __init__(self, mesh: Mesh, where: str, program: Facts, arguments: dict[int, str]) -> None:
-        """`arguments` names the DTensors, and the plain tensors that are taken to be replicated."""
-        self.mesh, self.where, self.program, self.arguments = mesh, where, program, arguments
-        self.key = (where, tuple(group.group_name for group in mesh.groups))
+    """What is compared on each call of a graph. The dicts name arguments by their positions."""
 
-    def __call__(self, args: list[Any]) -> None:
-        count = _calls[self.key] = _calls[self.key] + 1
-        if count & (count - 1) == 0 and not _pipeline_infers_shapes():
-            facts = {f"the argument {name}": _describe(args[index]) for index, name in self.arguments.items()}
-            require_agreement(self.mesh, facts | self.program, self.where)
+    where: str
+    fixed: Facts  # what the guards hold constant
+    dtensors: dict[int, str] = dataclasses.field(default_factory=dict)
+    plain: dict[int, str] = dataclasses.field(default_factory=dict)
+    numbers: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.digest = digest(self.fixed)
+
+    def check(self, mesh: Mesh, args: list[Any]) -> None:
+        identities = [vars(args[index]).get(IDENTITY) for index in self.dtensors]
+        summary = (self.digest, identities, [args[index] for index in self.numbers])
+
+        def facts() -> Facts:
+            named = {f"the argument {name}": _describe(args[index]) for index, name in self.dtensors.items()}
+            return named | {f"the number {name}": str(args[index]) for index, name in self.numbers.items()} | self.fixed
+
+        plain = {f"the argument {name}": args[index] for index, name in self.plain.items()}
+        try:
+            _settle(mesh, self.where, Claim(summary, facts), plain, None)
+        except SpmdError:
+            if not _pipeline_infers_shapes():
+                raise
+
+
+def require_agreement(
+    mesh: Mesh, facts: Facts, where: str, tensors: Mapping[str, Tensor] = {}, along: Collection[int] | None = None
+) -> None:
+    """Raises on every rank if any two differ in a fact, or any two `along` these axes in one of the plain tensors."""
+    if mesh.has_this_rank:
+        with reporting_lost_ranks(where):
+            _settle(mesh, where, Claim(facts, lambda: facts), tensors, along)
+
+
+def _settle(mesh: Mesh, where: str, claim: Claim, tensors: Mapping[str, Tensor], along: Collection[int] | None) -> None:
+    """Tensors on a device are compared in the next message on this mesh, so that the host never waits for them."""
+    groups, unread = messages.host_groups(mesh), _unread[tuple(group.group_name for group in mesh.groups)]
+    on_host = {name: x for name, x in tensors.items() if x.is_cpu}
+    checksums = [host_checksum(x) for x in on_host.values()]
+    claims = [read() for read in unread]
+    claims += [Claim(checksums, lambda: {name: _describe(x) for name, x in on_host.items()}, along), claim]
+    unread.clear()
+    if messages.total(groups, sum(_share(mesh, each) for each in claims)):
+        facts = {(name, _cohort(mesh, each)): fact for each in claims for name, fact in each.facts().items()}
+        raise SpmdError(_first_difference(messages.by_rank(groups, (where, mesh.coordinate, facts))))
+    if on_device := {name: x for name, x in tensors.items() if not x.is_cpu and not x.is_meta}:
+        unread.append(_later_claim(where, on_device, along))
+
+
+def _later_claim(where: str, tensors: dict[str, Tensor], along: Collection[int] | None) -> Callable[[], Claim]:
+    checksum = start_device_checksum(list(tensors.values()))
+    name = f"{' or '.join(tensors)} of the last call of {where}, found"
+    return lambda: Claim(checksum(), lambda: {name: f"a plain tensor with checksum {checksum()}"}, along)
+
+
+def _cohort(mesh: Mesh, claim: Claim) -> tuple[int | None, ...]:
+    """The part of this rank's coordinate that it has in common with all that it must agree with."""
+    return tuple(None if claim.axes is None or axis in claim.axes else at for axis, at in enumerate(mesh.coordinate))
+
+
+def _share(mesh: Mesh, claim: Claim) -> int:
+    cohort = _cohort(mesh, claim)
+    axes = [axis for axis, at in enumerate(cohort) if at is None]
+    is_first = not any(mesh.coordinate[axis] for axis in axes)
+    weight = 1 - math.prod(mesh.ranks[axis] for axis in axes) if is_first else 1
+    return weight * digest((claim.summary, cohort))
+
+
+def _first_difference(by_rank: dict[int, tuple[str, tuple[int, ...], dict]]) -> str:
+    holders: dict[tuple[str, tuple], dict[int, str]] = collections.defaultdict(dict)
+    for rank, (_, _, facts) in by_rank.items():
+        for key, fact in facts.items():
+            holders[key][rank] = fact
+    places = {rank: where for rank, (where, _, _) in by_rank.items()}
+    for only_shared in (True, False):  # a fact that a rank lacks says less than one that it contradicts
+        for (name, cohort), found in holders.items():
+            members = [
+                rank
+                for rank, (_, coordinate, _) in by_rank.items()
+                if all(at in (None, own) for at, own in zip(cohort, coordinate, strict=False))
+                if rank in found or not only_shared
+            ]
+            first, expected = members[0], found.get(members[0], "nothing")
+            for rank in members:
+                if (other := found.get(rank, "nothing")) != expected:
+                    where = " and ".join(dict.fromkeys([places[first], places[rank]]))
+                    difference = f"rank {first} has {expected}, and rank {rank} has {other}"
+                    return f"The ranks disagree on {name} in {where}: {difference}.{_advice(name, expected, cohort)}"
+    return f"The ranks disagree on the order of the arguments in {next(iter(places.values()))}."
+
+
+def _advice(name: str, fact: str, cohort: tuple) -> str:
+    if name.startswith("the rows"):
+        return " Ranks along a mesh dimension that the layout replicates must load the same batch."
+    if fact.startswith("a plain"):
+        return f" {_PLAIN_ADVICE}"
+    return f" {_NUMBER_ADVICE}" if name.startswith(("the program", "the number")) else ""
+
+
+def _describe(x: Tensor) -> str:
+    kind = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+    if isinstance(x, DTensor):
+        return f"{vars(x).get(IDENTITY, 'a DTensor')} {kind} placed as {x.placements}"
+    return f"a plain tensor {kind} with {'value' if x.numel() == 1 else 'checksum'} {host_checksum(x)}"
 
 
 def _pipeline_infers_shapes() -> bool:
@@ -44,16 +164,14 @@ def _pipeline_infers_shapes() -> bool:
     return any(frame.f_code.co_name == "_forward_metadata_inference" for frame, _ in traceback.walk_stack(None))
 
 
-def require_agreement(mesh: Mesh, facts: Facts, where: str) -> None:
-    """Raises on every rank if any two differ in a fact."""
-    if not mesh.has_this_rank:
-        return
-    own = int(digest(repr(list(facts.values())).encode()), 16)
-    extremes = torch.tensor([own, -own], device=mesh.device_mesh.device_type)
-    for group in mesh.groups:
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.sum().item() != 0:
-        raise SpmdError(_first_difference(mesh, facts, where))
+@contextlib.contextmanager
+def reporting_lost_ranks(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error) and not isinstance(error, DistError):  # gloo's errors have no type
+            raise
+        raise SpmdError(f"A collective in {where} failed: another rank has died, failed or not called it.") from error
 
 
 @contextlib.contextmanager
@@ -81,33 +199,3 @@ def first_ranks_generator(mesh: Mesh) -> Iterator[None]:
     finally:
         for owner, state in zip(owners, states, strict=True) if any(mesh.coordinate) else ():
             owner.set_rng_state(state)
-
-
-def _first_difference(mesh: Mesh, facts: Facts, where: str) -> str:
-    by_rank = {dist.get_rank(): facts}
-    for group in mesh.groups:
-        gathered: list[Any] = [None] * group.size()
-        dist.all_gather_object(gathered, by_rank, group)
-        by_rank = {rank: each for part in gathered for rank, each in part.items()}
-    (first, expected), *others = sorted(by_rank.items())
-    for rank, found in others:
-        for name in [*(name for name in expected if name in found), *expected, *found]:
-            if (one := expected.get(name, "nothing")) != (other := found.get(name, "nothing")):
-                advice = f" {_PLAIN_ADVICE}" if one.startswith("a plain") else ""
-                difference = f"rank {first} has {one}, and rank {rank} has {other}"
-                return f"The ranks disagree on {name} in {where}: {difference}.{advice}"
-    return f"The ranks disagree on the order of the arguments in {where}."
-
-
-def digest(data: Any) -> str:
-    return hashlib.blake2b(data, digest_size=7).hexdigest()
-
-
-def _describe(x: torch.Tensor) -> str:
-    kind = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
-    if isinstance(x, DTensor):
-        return f"a DTensor {kind} placed as {x.placements}"
-    values = (
-        x.detach().to_dense().resolve_conj().resolve_neg().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    )
-    return f"a plain tensor {kind} with checksum {digest(values.view(torch.uint8).numpy())}"

@@ -19,6 +19,8 @@ from spmd_compiler.sizes import chunk
 
 new_dtensor = torch.Tensor._dtensor__new__
 
+_PLAIN = (Tensor, AsyncCollectiveTensor, torch.nn.Parameter)
+
 
 class Boundary:
     """A graph holds the tensor as `regular`. With static sizes it pads and trims by itself; else that happens here."""
@@ -69,8 +71,19 @@ def local_tensor(x: DTensor) -> Tensor:
     return local.trigger_wait() if type(local) is AsyncCollectiveTensor else local
 
 
+def has_plain_shard(x: DTensor) -> bool:
+    """Whether a generated kernel can read it, once any collective has arrived."""
+    return type(x._local_tensor) in _PLAIN
+
+
+def shard_of(whole: Tensor, placed: Placed) -> Tensor:
+    """This rank's part of a tensor that all ranks have."""
+    return DTensor.from_local(whole, placed.mesh).redistribute(placements=placed.placements).to_local().clone()
+
+
 def plain_gradient(order: Order, x: Any) -> Tensor:
-    return dense(x.full_tensor() if isinstance(x, DTensor) else x, order)
+    x = x.full_tensor() if isinstance(x, DTensor) else x
+    return dense(x.trigger_wait() if type(x) is AsyncCollectiveTensor else x, order)
 
 
 def _redistributed(x: DTensor, target: Placed) -> DTensor:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import DistError
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.runtime.agreement import reporting_lost_ranks
 from spmd_compiler.runtime.boundary import Boundary, new_dtensor
 
 Boxed = Callable[[list[Any]], Any]  # takes its arguments as a list, and empties it
@@ -33,14 +32,8 @@ def on_dtensors(compiled: Boxed, signature: Signature, where: str, check: Callab
     direct, converted, written, count = signature.direct, signature.converted, signature.written, signature.result_count
 
     def run(args: list[Any]) -> list[Any]:
-        try:
+        with reporting_lost_ranks(where):
             return call(args)
-        except RuntimeError as error:
-            if "gloo/transport" not in str(error) and not isinstance(error, DistError):  # gloo's errors have no type
-                raise
-            raise SpmdError(
-                f"A collective in {where} failed: another rank has died, failed or not called it."
-            ) from error
 
     def call(args: list[Any]) -> list[Any]:
         if check:

@@ -97,7 +97,7 @@ def _exit_states(vertex: Vertex, mesh: Mesh, axis: int, reached: set[tuple[Value
     assert vertex.freedom
     value, layout, ranks = vertex.inputs[0], vertex.strategy.operands[0], mesh.ranks[axis]
     shape, states = value.tensor.shape, list[State]([None])
-    own_axes = mesh.axes_of(vertex.freedom.mesh)
+    own_axes = [axes[0] for axes in mesh.axes_of(vertex.freedom.mesh)]
     for dim, extent in enumerate(shape if axis in own_axes else ()):
         allowed = (own_axes.index(axis), dim) not in vertex.freedom.forbidden
         if allowed and extent != 1 and not is_data_dependent(extent):

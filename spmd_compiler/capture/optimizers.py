@@ -1,7 +1,6 @@
-"""Keeps `backward()`, the optimizer and `zero_grad` in the graph."""
+"""Keeps the optimizer and `zero_grad` in the graph, with the arithmetic that they have in eager."""
 
 import inspect
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +9,17 @@ from unittest import mock
 import numpy as np
 import torch
 from torch._dynamo import variables
-from torch._dynamo.exc import unimplemented
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.optim.optimizer import _get_value
 
 from spmd_compiler.capture.optimizer_state import create_state
 from spmd_compiler.capture.origins import example
 
-_HAS_HOOKS, _WAS_NUMBER = "_spmd_has_hooks", "_spmd_was_number"
+_WAS_NUMBER = "_spmd_was_number"
+_UPDATE = re.compile(r"_(?:single_tensor|multi_tensor|fused)_(\w+)")
+_DIVIDE_BY_THE_RATE = ("adam", "adamax")  # in the form that Dynamo selects, which makes NaN of a rate of 0
 
 
 def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list, kwargs: dict) -> Any:
@@ -35,9 +36,10 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
         )
         step = VariableTracker.build(tx, type(optimizer).step, AttrSource(TypeSource(owner.source), "step"))
         return stock(tx, step, [owner, *args], kwargs)
-    if in_optimizer(tx) and getattr(raw, "__name__", "").startswith("_fused_") and _is_none(kwargs.get("found_inf")):
-        unfused = tx.f_globals[raw.__name__.replace("_fused_", "_single_tensor_")]  # Inductor fuses it again
-        return stock(tx, variables.UserFunctionVariable(unfused), args, kwargs)
+    if in_optimizer(tx) and (update := _UPDATE.fullmatch(getattr(raw, "__name__", ""))):
+        return _update(stock, tx, update[1], args, kwargs)
+    if in_optimizer(tx) and raw is _get_value:
+        return tx.push(args[0].call_method(tx, "double", [], {}))  # eager makes a Python float of the step count
     owner = vars(function).get("obj") or vars(function).get("im_self")
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
@@ -49,8 +51,27 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
     return stock(tx, function, args, kwargs)
 
 
-def _is_none(variable: Any) -> bool:
-    return variable is not None and variable.is_constant_none()
+def _update(stock: Callable[..., Any], tx: Any, name: str, args: list, kwargs: dict) -> Any:
+    """Every form of an update is traced as the plain loop over tensors. Inductor fuses it again."""
+    update = VariableTracker.build(tx, tx.f_globals[f"_single_tensor_{name}"])
+    if name in _DIVIDE_BY_THE_RATE:
+        kwargs = kwargs | {"capturable": variables.ConstantVariable.create(False)}
+    if "found_inf" in kwargs and not kwargs["found_inf"].is_constant_none():
+        return stock(tx, variables.UserFunctionVariable(_update_unless_overflowed), [update, *args], kwargs)
+    return stock(tx, update, args, kwargs)
+
+
+def _update_unless_overflowed(update: Any, *lists: list, grad_scale: Any, found_inf: Any, **kwargs: Any) -> None:
+    """What a fused kernel does for a GradScaler. The second list has the gradients, and the others are written."""
+    for gradient in lists[1] if grad_scale is not None else ():
+        gradient.div_(grad_scale.reshape([]))
+    written = [lists[0], *lists[2:]]
+    before = [[None if x is None else x.clone() for x in each] for each in written]
+    update(*lists, grad_scale=None, found_inf=None, **kwargs)
+    for new_values, old_values in zip(written, before, strict=True):
+        for new, old in zip(new_values, old_values, strict=True):
+            if new is not None:
+                new.copy_(torch.where(found_inf.reshape([]) != 0, 0 if old is None else old, new))
 
 
 def _method_name(method: Any) -> str | None:
@@ -60,12 +81,6 @@ def _method_name(method: Any) -> str | None:
 
 def in_optimizer(tx: Any) -> bool:
     return tx.output.current_tx.f_code.co_filename.startswith(torch.optim.__path__[0])
-
-
-def deferred_logging() -> dict[str, Any]:
-    """Dynamo's setting that prints Hugging Face's one-time messages after the graph, in place of breaking it."""
-    added = {vars(logging.Logger).get(name) for name in ("warning_once", "info_once")} - {None}
-    return {"reorderable_logging_functions": torch._dynamo.config.reorderable_logging_functions | added}
 
 
 def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
@@ -83,38 +98,9 @@ def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
 def _is_scheduled(tx: Any, source: Any) -> bool:
     """The learning rate; and Adam's first beta, if a cyclic schedule has left its bounds in the group."""
     if re.search(r"param_groups.*\['betas'\]\[0\]$", source.name):
-        group = tx.output.resolve_source_value(source.base.base)
-        return "base_momentum" in group and (not group.get("foreach") or group.get("capturable", False))
+        return "base_momentum" in tx.output.resolve_source_value(source.base.base)
     return bool(re.search(r"param_groups.*\['lr'\]$", source.name))
 
 
 def was_number(fake: torch.Tensor) -> bool:
     return hasattr(fake, _WAS_NUMBER)
-
-
-def record_leaf(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any:
-    """A traced `backward()` would pass over the tensors that Dynamo holds by address, as an optimizer makes it do."""
-    variable = stock(builder, x)
-    if x.requires_grad and x.is_leaf:
-        setattr(example(variable.as_proxy().node), _HAS_HOOKS, bool(x._backward_hooks or x._post_accumulate_grad_hooks))
-        if builder.source not in builder.tx.output.input_source_to_var:
-            builder.tx.output.leaf_var_creation_order.append(variable)
-    return variable
-
-
-def break_before_backward(tx: Any) -> None:
-    """A traced `backward()` sees only its own graph, and would silently skip what autograd has outside it."""
-    inputs = list(tx.output.input_source_to_var.values())
-    for variable in (*tx.output.leaf_var_creation_order, *inputs):
-        if getattr(example(variable.as_proxy().node), _HAS_HOOKS, False):
-            _leave_to_autograd(variable, "has a gradient hook")
-    for variable in inputs:
-        if getattr(variable, "has_grad_fn", False) and variable.requires_grad:
-            _leave_to_autograd(variable, "was computed outside this graph")
-
-
-def _leave_to_autograd(variable: Any, reason: str) -> None:
-    explanation = f"An input {reason}, which only eager or compiled autograd can follow."
-    unimplemented(
-        gb_type="backward() beyond the graph", context=str(variable.source), explanation=explanation, hints=[]
-    )
