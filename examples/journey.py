@@ -13,9 +13,7 @@ from pathlib import Path
 import huggingface_hub
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 
@@ -48,10 +46,6 @@ def new_optimizer(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def job_state(model, optimizer, step):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), step=step)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -77,12 +71,9 @@ def main():
     spmd.distribute(model, mesh, spmd.standard_rules(model, **{options.layout: "ranks"}), weights=folder)
     optimizer, start = new_optimizer(model), 0
 
-    # Resume, from the last checkpoint that was written to its end.
-    if saved := sorted(options.checkpoint.glob("step-*/.metadata")):
-        state = job_state(model, optimizer, start)
-        dcp.load(state, checkpoint_id=saved[-1].parent)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        start = state["step"]
+    # Resume, if a save was ever completed.
+    if (options.checkpoint / ".metadata").exists():
+        start = spmd.load(options.checkpoint, model=model, optimizer=optimizer, step=0)["step"]
 
     # Train.
     step = torch.compile(training_step(model, optimizer), backend=options.backend)
@@ -93,9 +84,7 @@ def main():
             batch = spmd.shard_batch(batch_at(index, tokens), mesh, Replicate())
         say(f"step {index + 1}: loss {step(batch).full_tensor().item():.5f}")
     if options.until > start:
-        dcp.save(
-            job_state(model, optimizer, options.until), checkpoint_id=options.checkpoint / f"step-{options.until:09}"
-        )
+        spmd.save(options.checkpoint, model=model, optimizer=optimizer, step=options.until)
 
     # Generate.
     prompt = tokens[None, :PROMPT].to(device)

@@ -1,20 +1,20 @@
 """The `spmd-compiler` command."""
 
 import argparse
-import importlib
 import os
 import re
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
-from torch import nn
 
 from spmd_compiler.calibration import calibrate
 from spmd_compiler.errors import SpmdError
-from spmd_compiler.planning.planner import parse_bytes, plan
+from spmd_compiler.planning.limits import MOST_EXTENT
+from spmd_compiler.planning.planner import mesh_sizes, parse_bytes, plan
+from spmd_compiler.planning.sources import build, find_source
 from spmd_compiler.profiles import PROFILES, find_profile
 
 PRECISIONS = {
@@ -27,9 +27,6 @@ PRECISIONS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        for path in filter(None, (options.out, getattr(options, "html", None))):
-            if not os.path.isdir(os.path.dirname(os.path.abspath(os.path.expanduser(path)))):
-                raise SpmdError(f"cannot write {path}: its folder does not exist")
         options.run(options)
     except SpmdError as error:
         sys.exit(f"spmd-compiler: {error}")
@@ -62,15 +59,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _positive(text: str) -> int:
-    if not re.fullmatch(r"\s*0*[1-9][0-9_]*\s*", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not re.fullmatch(r"\s*[0-9]{1,20}(_[0-9]{3}){0,6}\s*", text) or not 0 < int(text) <= MOST_EXTENT:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a positive whole number of at most {MOST_EXTENT}")
     return int(text)
 
 
 def _mesh(text: str) -> dict[str, int]:
     pairs = [part.partition("=") for part in text.split(",") if part.strip()]
     mesh = {name.strip(): _positive(size) for name, equals, size in pairs if equals and name.strip()}
-    if len(mesh) != len(pairs):
+    if not mesh or len(mesh) != len(pairs):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of distinct names with sizes, such as dp=16,tp=8")
     return mesh
 
@@ -84,14 +81,14 @@ def _plan(options: argparse.Namespace) -> None:
     parse_bytes(options.memory)
     profile = find_profile(options.hardware, "cuda")
     dtype, autocast = PRECISIONS[options.precision or ("mixed" if profile.native_collectives else "fp32")]
-    progress(f"building {options.model} without weights")
-    with torch.device("meta"):
-        is_function = re.fullmatch(r"[\w.]+:\w+", options.model) and not os.path.exists(options.model)
-        module, inputs = (_from_function if is_function else _from_config)(options.model, options.batch, options.seq)
     mesh = options.mesh or options.ranks
-    result = plan(
-        module.to(dtype), inputs, mesh, options.memory, hardware=profile, autocast=autocast, progress=progress
-    )
+    mesh_sizes(mesh)
+    builder, source = find_source(options.model)
+    inputs = {"the model's file": source, "the profile": None if options.hardware in PROFILES else options.hardware}
+    _check_outputs({"--out": options.out, "--html": options.html}, inputs)
+    progress(f"building {options.model} without weights")
+    module, batch = build(builder, options.model, options.batch, options.seq)
+    result = plan(module.to(dtype), batch, mesh, options.memory, hardware=profile, autocast=autocast, progress=progress)
     assert result.report
     if options.out:
         result.save(options.out)
@@ -100,45 +97,32 @@ def _plan(options: argparse.Namespace) -> None:
     print(f"{result.report}\n\n{result}")
 
 
-def _from_function(name: str, batch: int, seq: int) -> tuple[nn.Module, Any]:
-    path, _, function = name.partition(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        build = getattr(importlib.import_module(path.removesuffix(".py")), function)
-    except (ImportError, AttributeError) as error:
-        raise SpmdError(f"cannot load {name}: {error}") from None
-    built = build(batch, seq)
-    if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], nn.Module)):
-        raise SpmdError(f"{name}(batch, seq) must return a module and its inputs, not a {type(built).__name__}")
-    return built
+def _check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | Path | None]) -> None:
+    """Before the work, so that none is lost, and by identity, since links give a file several names."""
+    taken = {role: _resolved(path) for role, path in inputs.items() if path}
+    for flag, name in outputs.items():
+        if name is None:
+            continue
+        path = _resolved(name)
+        if os.path.isdir(path) or name.endswith(os.sep):
+            raise SpmdError(f"cannot write {name!r}: {flag} takes a file, not a folder")
+        if not os.path.isdir(path.parent):
+            raise SpmdError(f"cannot write {name}: its folder does not exist")
+        if not os.access(path.parent, os.W_OK) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise SpmdError(f"cannot write {name}: it is not an ordinary file in a folder that can be written to")
+        for role, other in taken.items():
+            if path == other or (os.path.exists(path) and os.path.exists(other) and path.samefile(other)):
+                raise SpmdError(f"{flag} {name} would overwrite {role}; choose another file")
+        taken[f"the file of {flag}"] = path
 
 
-def _from_config(name: str, batch: int, seq: int) -> tuple[nn.Module, Any]:
-    try:
-        import transformers
-
-        config = transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-    except ImportError:
-        raise SpmdError("a Hugging Face model needs the transformers package") from None
-    except Exception as error:  # the hub's errors and those of a config's checks share no other base
-        raise SpmdError(f"cannot load the configuration of {name}: {' '.join(str(error).split())}") from None
-    config.use_cache = False
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    model = named._from_config(config) if named else transformers.AutoModelForCausalLM.from_config(config)
-    if model.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        inputs = {"pixel_values": torch.empty(batch, getattr(config, "num_channels", 3), size, size)}
-    elif model.main_input_name == "input_ids":
-        inputs = {"input_ids": torch.empty(batch, seq, dtype=torch.int64)}
-    else:
-        raise SpmdError(f"{name} takes {model.main_input_name}; describe its inputs with module:function")
-    if re.search("CausalLM|LMHead|MaskedLM|ConditionalGeneration", type(model).__name__):
-        inputs["labels"] = torch.empty(batch, seq, dtype=torch.int64)
-    return model.train(), inputs
+def _resolved(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _calibrate(options: argparse.Namespace) -> None:
-    if "LOCAL_WORLD_SIZE" not in os.environ:
+    _check_outputs({"--out": options.out}, {})
+    if not {"LOCAL_WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
         raise SpmdError("start this on every rank: torchrun --nproc-per-node 8 --no-python spmd-compiler calibrate")
     profile = calibrate()
     if os.environ["LOCAL_RANK"] == "0":

@@ -1,4 +1,4 @@
-"""The versioned JSON files that plans and profiles are kept in."""
+"""The versioned JSON files that describe plans, profiles and checkpoints."""
 
 import contextlib
 import json
@@ -13,14 +13,22 @@ VERSION = 1
 
 
 def write_text(path: str | os.PathLike, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: str | os.PathLike, data: bytes) -> None:
     """A write that fails leaves the old file."""
     target = Path(path).expanduser().resolve()
     temporary = target.with_name(f".{target.name}.{os.getpid()}")  # every rank may save to one path
     try:
-        temporary.write_text(text, encoding="utf-8")
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         temporary.replace(target)
     except OSError as error:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
         raise SpmdError(f"cannot write {path}: {error.strerror}") from None
 
 
@@ -42,6 +50,6 @@ def reading(path: str | os.PathLike, kind: str) -> Iterator[dict[str, Any]]:
         yield content
     except OSError as error:
         raise SpmdError(f"cannot read the {kind} {path}: {error.strerror}") from None
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"the entry {error} is missing" if isinstance(error, KeyError) else error
         raise SpmdError(f"the {kind} {path} is damaged: {cause}") from None

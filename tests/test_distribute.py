@@ -82,6 +82,55 @@ def test_a_tensor_that_nothing_initialises(mesh):
     assert_close(model["gain"], torch.full((4,), 3.0))
 
 
+class Assigning(nn.Linear):
+    def reset_parameters(self):
+        super().reset_parameters()
+        self.weight.data = torch.arange(12.0, device=self.weight.device).view(4, 3)
+        self.bias = nn.Parameter(self.bias * 0 + 2)
+
+
+@on_ranks(2)
+def test_an_initialiser_that_assigns(mesh):
+    model = spmd.distribute(on_meta(lambda: Assigning(3, 4)), mesh, {"*": Shard(0)})
+    assert_close([model.weight, model.bias], [torch.arange(12.0).view(4, 3), torch.full((4,), 2.0)])
+
+
+class ThroughData(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(2, 2))
+        self.init_weights()
+
+    def init_weights(self):
+        self[0].bias.data.zero_()
+
+
+@on_ranks(2)
+def test_initialisation_that_the_meta_device_lost(mesh):
+    with torch.device("meta"):
+        zeroed, replaced, llama = (
+            nn.Linear(2, 2),
+            nn.Linear(2, 2),
+            hf.LlamaForCausalLM(hf.LlamaConfig(**models.DECODER)),
+        )
+        nn.init.zeros_(zeroed.weight)
+        nn.init.zeros_(llama.lm_head.weight)
+        replaced.weight = nn.Parameter(torch.eye(2))
+    for model in (zeroed, replaced, llama, on_meta(ThroughData)):
+        with pytest.raises(spmd.SpmdError, match="Move the initialisation into"):
+            spmd.distribute(model, mesh, {})
+        assert all(x.is_meta for x in model.parameters())
+    with pytest.raises(spmd.SpmdError, match="nothing gives a value to weight"):
+        spmd.distribute(zeroed, mesh, {}, initialize=lambda layer: (layer.weight[0].zero_(), layer.bias.zero_()))
+
+
+@on_ranks(2)
+def test_torchs_own_layers_on_the_meta_device(mesh):
+    with torch.device("meta"):
+        layers = [nn.Transformer(4, 2, 1, 1, 4, batch_first=True), nn.LSTM(3, 3), nn.Conv2d(2, 2, 1), nn.PReLU()]
+    for model in (nn.ModuleList(layers).double(), nn.Linear(2, 2).to("meta")):
+        assert all(full(x).isfinite().all() for x in spmd.distribute(model, mesh, {}).parameters())
+
+
 @on_ranks(2, 2)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("kind", ["safetensors", "headless", "checkpoint"])

@@ -41,6 +41,14 @@ def network(batch=4096, length=1, layers=6, width=64):
     return nn.Sequential(*blocks), torch.randn(batch * length, width)
 
 
+def endless(batch, length):
+    return nn.Sequential(nn.ModuleList(nn.Identity() for _ in range(10**12))), torch.ones(batch)
+
+
+def mismatched(batch, length):
+    return nn.Linear(3, 3), torch.ones(batch, 5)
+
+
 def test_many_rows_give_data_parallelism_and_few_give_tensor_parallelism():
     many, few = (spmd.plan(*llama(batch, length), {"x": 4}, hardware="cpu") for batch, length in [(64, 512), (1, 64)])
     assert many.inputs["input_ids"] == (Shard(0),) and few.inputs["input_ids"] == (Replicate(),)
@@ -220,8 +228,44 @@ def test_the_command_searches_meshes_and_writes_its_files(tmp_path, capsys):
         ("tests.test_plan:network --mesh dp=2 --memory 1kB", "no plan fits"),
         ("tests.test_plan:network --mesh a=2,b=2,c=2,d=2,e=2", "1 to 4 dimensions"),
         ("tests.test_plan:network --mesh dp=2 --out absent/plan.json", "folder does not exist"),
+        ("tests.test_plan:network --mesh dp=2 --out tests", "not a folder"),
+        ("tests.test_plan:network --mesh dp=2 --memory 1e999", "such as '70GiB'"),
+        ("tests.test_plan:network --mesh dp=100000,tp=100000", "at most 1048576 ranks"),
+        ("tests.test_plan:endless --ranks 2", "more than 50000 modules"),
+        ("tests.test_plan:mismatched --ranks 2", "Linear cannot run a step on these inputs"),
+        ("absent/config.json --ranks 2", "there is no file"),
+        ("tests --ranks 2", "there is no file tests/config.json"),
     ],
 )
 def test_the_command_names_a_mistake(arguments, message):
     with pytest.raises(SystemExit, match=message):
         cli.main(["plan", *arguments.split(), "--batch=4", "--seq=4"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *(({"num_hidden_layers": x}, "num_hidden_layers must be") for x in (0, -1, 10**9, "2", 2.5, True)),
+        ({"hidden_size": 10**30}, "hidden_size must be"),
+        ({"num_attention_heads": 6}, r"num_attention_heads \(6\) must divide hidden_size"),
+        ({"num_key_value_heads": 3}, "must divide num_attention_heads"),
+        ({"hidden_act": "rleu"}, "cannot build .*rleu"),
+        ({"model_type": "lama"}, "cannot load the configuration"),
+    ],
+)
+def test_an_absurd_configuration(tmp_path, change, message):
+    (tmp_path / "config.json").write_text(json.dumps(models.DECODER | {"model_type": "llama"} | change))
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["plan", str(tmp_path), "--ranks=2", "--batch=4"])
+
+
+@pytest.mark.parametrize(
+    "outputs", ["--out config.json", "--html link.json", "--out ./profile.json", "--out same --html same"]
+)
+def test_outputs_overwrite_no_input(tmp_path, monkeypatch, outputs):
+    monkeypatch.chdir(tmp_path)
+    hf.LlamaConfig(**models.DECODER).save_pretrained(tmp_path)
+    PROFILES["cpu"].save("profile.json")
+    Path("link.json").symlink_to("config.json")
+    with pytest.raises(SystemExit, match="would overwrite"):
+        cli.main(f"plan . --ranks 2 --batch 4 --hardware profile.json {outputs}".split())

@@ -18,7 +18,7 @@ from spmd_compiler.errors import SpmdError
 from spmd_compiler.local import noise
 from spmd_compiler.local.shards import held_positions
 from spmd_compiler.mesh import Mesh, Placed
-from spmd_compiler.modules.names import assign, names_by_tensor
+from spmd_compiler.modules.names import names_by_tensor, substituted
 from spmd_compiler.runtime.agreement import first_ranks_generator
 
 aten = torch.ops.aten
@@ -49,35 +49,44 @@ def initialize_shards(
     names, streams = names_by_tensor(module), itertools.count()
     with first_ranks_generator(mesh), torch.no_grad():
         seed = torch.randint(1 << 62, (), device="cpu")
-        targets = {x: _Target(blank.get(x, loaded.get(x, x)), x in blank, seed, streams) for x in names}
-        try:
-            for x, target in targets.items():
-                stand_in = _StandIn(target, torch.empty(x.shape, dtype=x.dtype, device="meta"))
-                assign(
-                    module,
-                    names[x],
-                    nn.Parameter(stand_in, x.requires_grad) if isinstance(x, nn.Parameter) else stand_in,
-                )
+        targets = {x: _Target(names[x][0], blank.get(x, loaded.get(x, x)), x in blank, seed, streams) for x in names}
+        with substituted(module, lambda x: _StandIn.of(targets[x])):
             initialize(module)
-            if missed := [names[x][0] for x in blank if not targets[x].written]:
-                raise SpmdError(
-                    f"nothing gives a value to {missed[0]}, which is on the meta device. Write to it in its module's "
-                    "reset_parameters(), or pass distribute an `initialize` function or `weights`."
-                )
-            for x in blank:
-                targets[x].flush()
-        finally:
-            for x, aliases in names.items():
-                assign(module, aliases, x)
+            _take_replacements(module, {name: targets[x] for x, aliases in names.items() for name in aliases})
+        if missed := [names[x][0] for x in blank if not targets[x].written]:
+            raise SpmdError(
+                f"nothing gives a value to {missed[0]}, which is on the meta device. Write all of it in its module's "
+                "reset_parameters(), or pass distribute an `initialize` function or `weights`."
+            )
+        for x in blank:
+            targets[x].flush()
+
+
+def _take_replacements(module: nn.Module, targets: Mapping[str, _Target]) -> None:
+    """An initialiser that puts a new tensor in a stand-in's place means that tensor's values."""
+    found = {name: x for x, names in names_by_tensor(module).items() for name in names}
+    if changed := sorted(found.keys() ^ targets.keys()):
+        raise SpmdError(f"the initialisation adds or removes {changed[0]}. Do that in the constructor.")
+    for name, x in found.items():
+        if isinstance(x, _StandIn) and x.target is not targets[name]:
+            raise SpmdError(f"the initialisation ties {name} to another tensor. Do that in the constructor.")
+        if not (isinstance(x, _StandIn) and x.covers_target):
+            _StandIn.of(targets[name]).data = x
 
 
 class _Target:
     """Writes wait in `pending`, so that one that is overwritten costs nothing."""
 
-    def __init__(self, tensor: Any, writable: bool, seed: Tensor, streams: Iterator[int]) -> None:
-        self.tensor, self.writable, self.seed, self.streams = tensor, writable, seed, streams
+    def __init__(self, name: str, tensor: Any, writable: bool, seed: Tensor, streams: Iterator[int]) -> None:
+        self.name = name
+        self.tensor = tensor
+        self.writable = writable
+        self.seed = seed
+        self.streams = streams
         self.pending: list[Callable[[Tensor], object]] = []
         self.written = False
+        if tensor.is_floating_point():  # so that elements that no write reaches show
+            self.pending.append(lambda local: local.fill_(torch.nan))
 
     def write_elementwise(self, op: Any, args: tuple, kwargs: dict) -> bool:
         if op in (aten.uniform_.default, aten.normal_.default):
@@ -104,7 +113,7 @@ class _Target:
     def store(self, whole: Tensor) -> None:
         shard = distribute_tensor(whole, self.tensor.device_mesh, self.tensor.placements, src_data_rank=None)
         self.tensor.to_local().copy_(shard.to_local())
-        self.written = True
+        self.written = self.written or not whole.isnan().any()
 
     def _draw(self, stream: int, kind: str, scale: float, shift: float, local: Tensor) -> None:
         shape, local, seed = self.tensor.shape or (1,), torch.atleast_1d(local), self.seed.to(local.device)
@@ -132,6 +141,28 @@ class _StandIn(Tensor):
         self.target, self.geometry = target, geometry
         return self
 
+    @staticmethod
+    def of(target: _Target) -> _StandIn:
+        return _StandIn(target, torch.empty(target.tensor.shape, dtype=target.tensor.dtype, device="meta"))
+
+    @property
+    def covers_target(self) -> bool:
+        return self.shape == self.target.tensor.shape and self.is_contiguous()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """Stock assignment would swap the storage without any op that could be seen here."""
+        if value.shape != self.shape or (value.is_meta and self.target.writable):
+            raise SpmdError(
+                f"the initialisation replaces {self.target.name} by a tensor of shape {list(value.shape)} on "
+                f"{value.device}. It must have values, and the shape {list(self.shape)}."
+            )
+        self.copy_(value)
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
@@ -140,8 +171,8 @@ class _StandIn(Tensor):
             return pytree.tree_map_only(Tensor, lambda view: _StandIn(first.target, view), views)
         if op._schema.is_mutable and isinstance(first, _StandIn):
             alone = not any(isinstance(x, Tensor) for x in pytree.tree_leaves((args[1:], kwargs)))
-            covers = first.shape == first.target.tensor.shape and first.is_contiguous()
-            if (alone and covers and first.target.write_elementwise(op, args[1:], kwargs)) or not first.target.writable:
+            is_noted = alone and first.covers_target and first.target.write_elementwise(op, args[1:], kwargs)
+            if is_noted or not first.target.writable:
                 return first
 
         whole = functools.cache(_Target.whole)

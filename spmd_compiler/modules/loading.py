@@ -1,78 +1,130 @@
-"""Reads only this rank's shards from safetensors files or a distributed checkpoint."""
+"""Matches a module's tensors with stored ones, for `weights=`. Neither side may have any left over unnoticed."""
 
 import os
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import safetensors
-import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.local.shards import held_positions
+from spmd_compiler.errors import LIBRARIES, SpmdError
 from spmd_compiler.mesh import Placed
-from spmd_compiler.modules.names import names_by_tensor
+from spmd_compiler.modules.names import names_by_tensor, owner_of, uncompiled
+from spmd_compiler.modules.tensor_files import DistributedTensors, open_tensors
+from spmd_compiler.modules.tensors import empty, have_equal_shards
 from spmd_compiler.options import suggestion
 
+# Constants that older releases of Hugging Face's models stored, and that are now computed.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"(attn|attention)\.(masked_)?bias$", r"\.causal_mask$")
 
-class Checkpoint:
-    """`keys` says under which name each of a module's tensors is stored. Opening reads no data."""
+
+class Weights:
+    """`keys` says under which names each of a module's tensors is stored. Opening reads no data."""
 
     def __init__(self, path: str | os.PathLike, module: nn.Module) -> None:
         self.path = Path(path).expanduser()
-        self.files: dict[str, Path] = {}  # by key; empty for a distributed checkpoint
-        shapes = self._distributed_shapes() if (self.path / ".metadata").is_file() else self._safetensors_shapes()
+        self.module = getattr(module, "_orig_mod", module)
+        self.source = open_tensors(self.path)
+        self.names = names_by_tensor(self.module)
         base = getattr(module, "base_model_prefix", "") + "."  # Hugging Face saves a model with or without its head
-        self.keys: dict[Tensor, str] = {}
-        for x, names in names_by_tensor(module).items():
-            spellings = (key for name in names for key in (name, "model." + name, base + name, name.removeprefix(base)))
-            if key := next((key for key in spellings if key in shapes), None):
-                if shapes[key] != list(x.shape):
-                    raise SpmdError(
-                        f"{key} has the shape {shapes[key]} in {self.path}, but {list(x.shape)} in the model"
-                    )
-                self.keys[x] = key
-            elif x.is_meta and isinstance(x, nn.Parameter):
-                raise SpmdError(f"{self.path} has no tensor for {names[0]}{suggestion(names[0], list(shapes))}")
+        self.base = base if hasattr(self.module, base[:-1]) else ""
+        spellings = [(added, dropped) for added in ("", "model.", base, "model." + base) for dropped in ("", self.base)]
+        self.added, self.dropped = max(spellings, key=lambda spelling: len(self._match(*spelling)))
+        self.keys = self._match(self.added, self.dropped)
         if not self.keys:
             raise SpmdError(f"{self.path} holds none of this model's tensors")
+        for x, keys in self.keys.items():
+            for key in keys:
+                self._check_entry(key, x)
+        self._check_missing()
+        self._check_unused()
 
     def read(self, shards: Mapping[Tensor, DTensor]) -> None:
-        if not self.files:
-            state = {self.keys[x]: shard for x, shard in shards.items()}
-            return dcp.load(state, checkpoint_id=self.path, no_dist=True)
+        self.source.read({self.keys[x][0]: shard for x, shard in shards.items()})
         for x, shard in shards.items():
-            if shard.to_local().numel():
-                self._read_safetensor(self.keys[x], shard)
+            first, *others = self.keys[x]
+            for key in others:
+                twin = empty(shard.shape, shard.dtype, Placed.of(shard))
+                self.source.read({key: twin})
+                if not have_equal_shards(shard, twin):
+                    raise SpmdError(f"{first} and {key} differ in {self.path}, but are tied in the model. Untie them.")
 
-    def _distributed_shapes(self) -> dict[str, list[int]]:
-        entries = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
-        return {key: list(entry.size) for key, entry in entries.items() if hasattr(entry, "size")}
+    def _match(self, added: str, dropped: str) -> dict[Tensor, list[str]]:
+        matches = {}
+        for x, names in self.names.items():
+            spelled = (added + uncompiled(name).removeprefix(dropped) for name in names)
+            if keys := [key for key in spelled if key in self.source.entries]:
+                matches[x] = keys
+        return matches
 
-    def _safetensors_shapes(self) -> dict[str, list[int]]:
-        shapes: dict[str, list[int]] = {}
-        for file in [self.path] if self.path.is_file() else sorted(self.path.glob("[!.]*.safetensors")):
-            try:
-                with safetensors.safe_open(file, "pt") as tensors:
-                    found = {key: tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
-            except safetensors.SafetensorError as error:
-                raise SpmdError(f"{file} is damaged, or is not a safetensors file: {error}") from None
-            if twice := sorted(found.keys() & shapes.keys()):
-                raise SpmdError(f"both {self.files[twice[0]]} and {file} hold {twice[0]}; name the file to read")
-            shapes |= found
-            self.files |= dict.fromkeys(found, file)
-        if not shapes:
-            raise SpmdError(f"there is no safetensors file and no distributed checkpoint at {self.path}")
-        return shapes
+    def _check_entry(self, key: str, x: Tensor) -> None:
+        entry = self.source.entries[key]
+        if entry.is_integer and isinstance(x, nn.Parameter) and x.is_floating_point():
+            raise SpmdError(f"{key} is quantised to integers in {self.path}. Use weights that are not, or float8 ones.")
+        if entry.shape != list(x.shape):
+            raise SpmdError(f"{key} has the shape {entry.shape} in {self.path}, but {list(x.shape)} in the model")
 
-    def _read_safetensor(self, key: str, shard: DTensor) -> None:
-        positions = [held_positions(extent, dim, Placed.of(shard)) for dim, extent in enumerate(shard.shape)]
-        # Opened anew for each tensor, since the pages of a mapped file stay resident until it is closed.
-        with safetensors.safe_open(self.files[key], "pt") as tensors:
-            block = tensors.get_slice(key)[(*(slice(held[0], held[-1] + 1) for held in positions), ...)]
-            for dim, held in enumerate(positions):
-                if len(held) < block.shape[dim]:
-                    block = block.index_select(dim, torch.tensor(held) - held[0])
-            shard.to_local().copy_(block)
+    def _check_missing(self) -> None:
+        on_meta = any(x.is_meta for x in self.module.parameters())
+        heads = []
+        for x, names in self.names.items():
+            is_new_layer = on_meta and not x.is_meta
+            if x in self.keys or is_new_layer or self._is_optional(names[0], x):
+                continue
+            if x.is_meta or not self._may_be_new_head(names[0]):
+                nearest = suggestion(names[0], list(self.source.entries)) or "."
+                raise SpmdError(
+                    f"{self.path} has no tensor for {names[0]}{nearest} (To add a new layer, build the "
+                    "model on the meta device and that layer off it. Register a computed buffer as not persistent.)"
+                )
+            heads.append(names[0])
+        if heads:
+            _warn(f"{self.path} has no tensors for these, which keep their initial values", heads)
+
+    def _is_optional(self, name: str, x: Tensor) -> bool:
+        attribute = name.rpartition(".")[2]
+        is_computed = attribute in owner_of(self.module, name)._non_persistent_buffers_set
+        is_waived = _matches(name, getattr(self.module, "_keys_to_ignore_on_load_missing", None))
+        if isinstance(x, nn.Parameter):
+            return is_waived and not x.is_meta
+        return is_computed or is_waived or attribute == "num_batches_tracked"
+
+    def _may_be_new_head(self, name: str) -> bool:
+        """The head of a language model is new only beside a checkpoint that has no head at all."""
+        if name.startswith(self.base):
+            return False
+        return bool(self.dropped) or owner_of(self.module, name) is not self.module.get_output_embeddings()
+
+    def _check_unused(self) -> None:
+        used = {key for keys in self.keys.values() for key in keys}
+        waived = [*_OBSOLETE, *(getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        unused = [key for key in self.source.entries if key not in used and not _matches(key, waived)]
+        if isinstance(self.source, DistributedTensors):  # the others are an optimizer's, say
+            unused = [key for key in unused if key.startswith(self.added)]
+        for key in unused:
+            if key.startswith(self.added) and self._would_change_the_model(self.dropped + key.removeprefix(self.added)):
+                raise SpmdError(
+                    f"{self.path} holds {key}, for which the model has no place. "
+                    "Build the model with the configuration that the weights were saved with."
+                )
+        if unused:
+            _warn(f"the model has no use for these tensors in {self.path}", unused)
+
+    def _would_change_the_model(self, name: str) -> bool:
+        """It belongs to a layer that the model has, or to the inside of its trunk. A whole head may be left out."""
+        modules = {uncompiled(path + "."): each for path, each in self.module.named_modules(remove_duplicate=False)}
+        path = max((path for path in modules if name.startswith(path)), key=len, default="")
+        owner = modules[path] if path else self.module
+        is_inside_trunk = path.startswith(self.base) and path != self.base
+        return "." not in name.removeprefix(path) or is_inside_trunk or isinstance(owner, nn.Sequential | nn.ModuleList)
+
+
+def _matches(name: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def _warn(message: str, names: list[str]) -> None:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    warnings.warn(f"{message}: {', '.join(names[:4])}{more}", skip_file_prefixes=LIBRARIES, stacklevel=2)

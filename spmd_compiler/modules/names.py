@@ -1,6 +1,8 @@
 """A module's tensors, which tying can give several names each."""
 
+import contextlib
 import itertools
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
@@ -17,5 +19,35 @@ def names_by_tensor(module: nn.Module) -> dict[Tensor, list[str]]:
 
 def assign(module: nn.Module, names: list[str], x: Tensor) -> None:
     for name in names:
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, x)
+        setattr(owner_of(module, name), name.rpartition(".")[2], x)
+
+
+def owner_of(module: nn.Module, name: str) -> nn.Module:
+    return module.get_submodule(name.rpartition(".")[0])
+
+
+def tensor_at(module: nn.Module, name: str) -> Tensor | None:
+    return getattr(owner_of(module, name), name.rpartition(".")[2], None)
+
+
+def uncompiled(name: str) -> str:
+    """Without the level that `torch.compile(module)` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+@contextlib.contextmanager
+def substituted(module: nn.Module, substitute: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within the block, the module holds a substitute for each tensor. It then gets its own back, and no others."""
+    names = names_by_tensor(module)
+    tables = [(table, dict(table)) for each in module.modules() for table in (each._parameters, each._buffers)]
+    try:
+        for x, aliases in names.items():
+            other = substitute(x)
+            assign(module, aliases, nn.Parameter(other, x.requires_grad) if isinstance(x, nn.Parameter) else other)
+        yield
+    finally:
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+        for x, aliases in names.items():  # a recurrent layer also keeps a list of its weights
+            assign(module, aliases, x)

@@ -19,6 +19,7 @@ from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.options import GiB, Options
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.layers import find_layers, unfolded
+from spmd_compiler.planning.limits import MOST_BYTES, MOST_MESH_DIMS, MOST_RANKS, check_job, one_line
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
 from spmd_compiler.profiles import Profile, ProfileArgument
@@ -26,7 +27,6 @@ from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
 from spmd_compiler.simulation import SimulatedMesh
 
-MOST_MESH_DIMS = 4
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
 SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets
 TIE = 1 + 1e-4  # of plans that are this close, the first is taken: it is the most sharded
@@ -53,6 +53,9 @@ def plan(
     shapes of `module` and `inputs` are read, so both may be on the meta device. No rank communicates.
     """
     budget = parse_bytes(memory)
+    check_job(module, inputs)
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise SpmdError(f"autocast is torch.bfloat16, torch.float16 or None, not {autocast!r}")
     device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else "cuda"
     options = Options.parse({"profile": hardware} if hardware else {}, None, device_type, False)
     meshes = _meshes(mesh, options.profile.ranks_per_node)
@@ -80,18 +83,30 @@ def plan(
 def parse_bytes(memory: int | float | str | None) -> float:
     if memory is None:
         return math.inf
-    match = re.fullmatch(r"\s*([\d_]+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?|)b?\s*", str(memory).lower())
-    if not match or not float(match[1]):
-        raise SpmdError(f"a memory budget is a positive number of bytes or a size such as '70GiB', not {memory!r}")
-    return float(match[1]) * _UNITS[match[2]]
+    match = re.fullmatch(r"\s*(\d+(?:_\d+)*\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?|)b?\s*", str(memory).lower())
+    budget = float(match[1]) * _UNITS[match[2]] if match else 0
+    if not 1 <= budget <= MOST_BYTES:
+        raise SpmdError(
+            f"a memory budget is from 1 to 2**60 bytes, as a number or a size such as '70GiB', not {memory!r}"
+        )
+    return budget
+
+
+def mesh_sizes(mesh: Mapping[str, int] | int) -> list[int]:
+    sizes = list(mesh.values()) if isinstance(mesh, Mapping) else [mesh]
+    if not 0 < len(sizes) <= MOST_MESH_DIMS or not all(type(size) is int and size > 0 for size in sizes):
+        raise SpmdError(f"a mesh has 1 to {MOST_MESH_DIMS} dimensions, each of a positive whole size, not {mesh!r}")
+    if isinstance(mesh, Mapping) and not all(isinstance(name, str) and name for name in mesh):
+        raise SpmdError(f"the dimensions of a mesh are named by strings, not as in {mesh!r}")
+    if math.prod(sizes) > MOST_RANKS:
+        raise SpmdError(f"a plan is for at most {MOST_RANKS} ranks, not for {math.prod(sizes)}")
+    return sizes
 
 
 def _meshes(mesh: DeviceMesh | Mapping[str, int] | int, ranks_per_node: int) -> list[Mesh]:
     if isinstance(mesh, DeviceMesh):
         mesh = dict(zip(Mesh(mesh).names, mesh.shape, strict=True))
-    sizes = list(mesh.values()) if isinstance(mesh, Mapping) else [mesh]
-    if not 0 < len(sizes) <= MOST_MESH_DIMS or not all(type(size) is int and size > 0 for size in sizes):
-        raise SpmdError(f"a mesh has 1 to {MOST_MESH_DIMS} dimensions, each of a positive whole size, not {mesh!r}")
+    sizes = mesh_sizes(mesh)
     if isinstance(mesh, Mapping):
         return [SimulatedMesh(sizes, tuple(mesh))]
     inner = [size for size in range(2, min(ranks_per_node + 1, mesh)) if mesh % size == 0]
@@ -139,6 +154,10 @@ def _trace(module: nn.Module, inputs: Any, pins: dict, autocast: torch.dtype | N
         raise SpmdError(
             f"{type(module).__name__} branches on the values of its tensors, which a plan cannot know"
         ) from error
+    except SpmdError:
+        raise
+    except Exception as error:
+        raise SpmdError(f"{type(module).__name__} cannot run a step on these inputs: {one_line(error)}") from error
 
 
 def _as_plan(module: nn.Module, step: TrainingStep, outcome: Outcome) -> Plan:
