@@ -115,7 +115,10 @@ def test_initialisation_that_the_meta_device_lost(mesh):
         nn.init.zeros_(zeroed.weight)
         nn.init.zeros_(llama.lm_head.weight)
         replaced.weight = nn.Parameter(torch.eye(2))
-    for model in (zeroed, replaced, llama, on_meta(ThroughData)):
+        adapted = hf.LlamaForCausalLM(llama.config)
+        adapted.model.adapter = nn.Linear(2, 2)
+        nn.init.zeros_(adapted.model.adapter.weight)
+    for model in (zeroed, replaced, llama, adapted, on_meta(ThroughData)):
         with pytest.raises(spmd.SpmdError, match="Move the initialisation into"):
             spmd.distribute(model, mesh, {})
         assert all(x.is_meta for x in model.parameters())

@@ -72,6 +72,30 @@ def test_a_job_resumes_on_other_ranks_and_layouts(tmp_path):
 
 
 @on_ranks(2)
+def test_a_compiled_step_goes_on_from_a_load(mesh, tmp_path):
+    model, x = spmd.distribute(network(), mesh, {}), spread(torch.randn(12, 48), mesh, Shard(0))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    @torch.compile(backend="spmd_eager")
+    def step():
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def after_two_steps():
+        step()
+        step()
+        return copy.deepcopy(full(list(model.state_dict().values())))
+
+    for _ in range(2):  # first with no state in the optimizer, and then with state that is cut further
+        spmd.save(tmp_path, model=model, optimizer=optimizer)
+        expected = after_two_steps()
+        spmd.load(tmp_path, model=model, optimizer=optimizer)
+        assert_close(after_two_steps(), expected, 0)
+    assert optimizer.state[model[0].weight]["exp_avg"].placements == (Shard(0),)
+
+
+@on_ranks(2)
 def test_values_and_the_random_state_of_each_rank(mesh, tmp_path):
     def draws():
         return torch.rand(()).item(), random.random(), np.random.rand(), torch.rand((), generator=generator).item()
@@ -166,7 +190,7 @@ class Refusing:
         ("cut short", "cut short"),
         ("file missing", "No such file"),
         ("absent", "there is no checkpoint"),
-        ("other model", r"0\.weight is \[96, 48\] in it, and \[64, 48\] here"),
+        ("other model", r"model: 0\.weight is \[96, 48\] in it, and \[64, 48\] here"),
         ("other optimizer", "Adagrad in it, and SGD here"),
         ("unknown part", "has no teacher"),
         ("refusing part", "not today"),

@@ -51,15 +51,22 @@ def _has_untouched_sibling(module: nn.Module, name: str, expected: dict[str, int
 
 def _expected_writes(module: nn.Module) -> dict[str, int]:
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        with substituted(module, lambda x: torch.empty(x.shape, dtype=x.dtype)), torch.no_grad():
-            try:
-                reset_parameters(module)
-            except Exception:  # it needs values, so no constructor ran it on the meta device, and counts say nothing
-                return {}
-            expected = {name: x._version for x, names in names_by_tensor(module).items() for name in names}
+        expected = _rehearsed_writes(module, "")
         for prefix, model in _hugging_face_models(module, ""):
+            for path, layer in model.named_modules():  # for those that were added later, such as adapters
+                if hasattr(layer, "reset_parameters") and not any(layer.children()):
+                    expected |= _rehearsed_writes(layer, f"{prefix}{path}.")
             expected |= {prefix + name: count for name, count in _writes_of_a_twin(model)}
     return expected
+
+
+def _rehearsed_writes(module: nn.Module, prefix: str) -> dict[str, int]:
+    with substituted(module, lambda x: torch.empty(x.shape, dtype=x.dtype)), torch.no_grad():
+        try:
+            reset_parameters(module)
+        except Exception:  # it needs values, so no constructor ran it on the meta device, and counts say nothing
+            return {}
+        return {prefix + name: x._version for x, names in names_by_tensor(module).items() for name in names}
 
 
 def _hugging_face_models(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

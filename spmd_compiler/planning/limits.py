@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from spmd_compiler.errors import SpmdError
 
 MOST_MESH_DIMS = 4
-MOST_RANKS = 1 << 20
+MOST_RANKS = 1 << 17
 MOST_BYTES = 1 << 60  # of a budget
 MOST_EXTENT = 1 << 30  # of the batch, the sequence, and any dim of a tensor
 MOST_ELEMENTS = 1 << 40  # of one parameter or input

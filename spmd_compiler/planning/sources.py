@@ -1,6 +1,7 @@
 """Builds the model and inputs that the command line names, on the meta device."""
 
 import importlib
+import json
 import os
 import re
 import sys
@@ -28,6 +29,12 @@ def find_source(name: str) -> tuple[Builder, Path | None]:
         return _from_config(name), None
     if not os.path.isfile(path):
         raise SpmdError(f"there is no file {path}")
+    try:
+        entries = json.loads(path.read_text(encoding="utf-8"))  # as Hugging Face will, but its error names no line
+    except (OSError, ValueError, RecursionError) as error:
+        raise SpmdError(f"cannot read {path} as JSON: {error}") from None
+    if not isinstance(entries, dict) or "model_type" not in entries:
+        raise SpmdError(f"{path} is not a Hugging Face configuration: it has no model_type")
     return _from_config(str(path)), path
 
 
