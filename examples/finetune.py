@@ -61,9 +61,9 @@ def load_batches(name, steps, device, rows=4, length=32):
     return stream[: steps * rows * length].view(steps, rows, length).unbind()
 
 
-def training_step(model):
-    """Written for one device."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+def training(model, steps):
+    """A step, written for one device, and its schedule, which warms up from a rate of 0."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
 
     def step(tokens):
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
@@ -73,7 +73,7 @@ def training_step(model):
         optimizer.zero_grad()
         return loss.detach()
 
-    return step
+    return step, transformers.get_cosine_schedule_with_warmup(optimizer, max(steps // 4, 1), steps)
 
 
 def main():
@@ -95,8 +95,11 @@ def main():
     family = model.config.model_type
     if family not in TENSOR_PARALLEL:
         sys.exit(f"this example has layouts for {' and '.join(TENSOR_PARALLEL)} models, not for {family}")
-    one_device = training_step(model)
-    expected = [one_device(batch).item() for batch in batches]
+    one_device, schedule = training(model, options.steps)
+    expected = []
+    for batch in batches:
+        expected.append(one_device(batch).item())
+        schedule.step()
 
     worst = 0.0
     for title, rules, batch_placement in (
@@ -112,13 +115,15 @@ def main():
         spread = [distribute_tensor(batch, mesh, [batch_placement]) for batch in batches]
         say(spmd.explain(model, input_ids=spread[0], labels=spread[0], use_cache=False))
 
-        step = torch.compile(training_step(model), backend=options.backend)
+        step, schedule = training(model, options.steps)
+        step = torch.compile(step, backend=options.backend)
         say(f"\n{'step':>4} {'loss':>10} {'one device':>11} {'seconds':>9}")
         seconds = []
         for index, batch in enumerate(spread):
             start = time.perf_counter()
             loss = step(batch).full_tensor().item()
             seconds.append(time.perf_counter() - start)
+            schedule.step()
             worst = max(abs(loss - expected[index]), worst)
             say(f"{index + 1:4} {loss:10.5f} {expected[index]:11.5f} {seconds[-1]:9.3f}")
         say(f"A step takes {statistics.median(seconds[2:] or seconds) * 1e3:.0f} ms once compiled.")

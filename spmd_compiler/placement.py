@@ -63,10 +63,10 @@ def _map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, name:
             result.update(_map_tensors(function, dict(leaf), here))
             return result
         if isinstance(leaf, SimpleNamespace) or (dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)):
-            result = copy.copy(leaf)
-            for field in vars(leaf) if hasattr(leaf, "__dict__") else leaf.__slots__:
-                object.__setattr__(result, field, _map_tensors(function, getattr(leaf, field), f"{here}.{field}"))
-            return result
+            record: Any = copy.copy(leaf)
+            for field in list(vars(record)) if hasattr(record, "__dict__") else record.__slots__:
+                object.__setattr__(record, field, _map_tensors(function, getattr(leaf, field), f"{here}.{field}"))
+            return record
         return leaf
 
     return pytree.tree_map_with_path(mapped, value)

@@ -84,15 +84,17 @@ def test_an_argument_reshaped_in_place(mesh):
 
 
 @on_ranks(2)
-def test_a_view_across_shards_refuses_writes(mesh):
+def test_a_view_across_shards_takes_writes_only_from_compiled_code(mesh):
     value = torch.randn(5, 4)
     x = spread(value, mesh, Shard(0))
     view = compiled(lambda x: x[1:4])(x)
     assert_close(view, value[1:4])
     assert_close(compiled(torch.sin)(view), value[1:4].sin())
-    for write in (torch.Tensor.zero_, lambda v: v.t()[0].add_(1), compiled(lambda v: v.mul_(2))):
+    for write in (torch.Tensor.zero_, lambda v: v.t()[0].add_(1)):
         with pytest.raises(RuntimeError, match=r"view made at .*test_aliasing.py:\d+ .* would not reach the base"):
             write(view)
+    compiled(lambda v: v.mul_(2))(view)
+    value[1:4] *= 2
     assert_close((x, view), (value, value[1:4]))
 
 
@@ -117,10 +119,11 @@ def test_two_dtensors_over_one_local_tensor(mesh):
 
     local = torch.zeros(3)
     first, second = (DTensor.from_local(local, mesh, [Shard(0)]) for _ in range(2))
-    for other in (second, first.detach()):
-        with pytest.raises(RuntimeError, match="writes to first, which shares memory with another argument"):
-            compiled(program)(first, other)
-    assert_close(local, torch.zeros(3))
+    for count, other in enumerate((second, first.detach()), 1):
+        assert_close(compiled(program)(first, other), torch.full((6,), 2.0 * count))
+    with pytest.raises(RuntimeError, match="writes to first, which shares memory with another argument"):
+        compiled(program)(first, DTensor.from_local(local[1:], mesh, [Shard(0)]))
+    assert_close(local, torch.full((3,), 2.0))
 
 
 @on_ranks(2)

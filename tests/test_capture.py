@@ -164,6 +164,40 @@ def uses_every_patch(mesh):
     assert x.to_local()[:, 0].tolist() == [0, 0, 1, 0]
     x = spread(trainable(4), mesh, Shard(0))
     torch.compile(torch.sin, backend="spmd_eager")(x).full_tensor().sum().backward()
+    uses_the_patches_for_autograd_state(mesh)
+
+
+def uses_the_patches_for_autograd_state(mesh):
+    def compiled(function, **settings):
+        return torch.compile(function, backend="spmd_eager", **settings)
+
+    def ones(**settings):
+        return spread(torch.ones(4, **settings), mesh, Shard(0))
+
+    def rebind(x, y):
+        x.data = y * 2
+
+    def retained(x):
+        hidden = x * 2
+        result = hidden * 3
+        hidden.retain_grad()
+        return hidden, result
+
+    x = ones()
+    compiled(rebind)(x, ones())
+    assert x.to_local().tolist() == [2, 2]
+    hidden, result = compiled(retained)(ones(requires_grad=True))
+    result.backward(ones())
+    assert hidden.grad.to_local().tolist() == [3, 3]
+    x, region = ones(requires_grad=True), torch.compiler.nested_compile_region(lambda x: x * 2)
+    compiled(lambda: region(region(x * 1)).sum().backward())()
+    assert x.grad.to_local().tolist() == [4, 4]
+    x = ones(requires_grad=True, dtype=torch.bfloat16)
+    x.grad_dtype = torch.float32
+    x.grad = ones()
+    compiled(lambda: x.sum().backward(), fullgraph=True)()
+    pending = ones().redistribute(placements=[Replicate()], async_op=True)
+    assert isinstance(compiled(torch.sin)(pending), DTensor)
 
 
 def test_each_patch_is_needed(fake_mesh):

@@ -166,6 +166,9 @@ def test_a_rank_outside_the_mesh(mesh):
         assert result.to_local().numel() == x.grad.to_local().numel() == 0
     else:
         assert_close(result, value.softmax(0).square().sum(0))
+    total = torch.compile(lambda x: x.sum().full_tensor() + 1, backend="spmd_eager")(x)
+    total.sum().backward()
+    assert_close(total, torch.empty(0) if pair.get_coordinate() is None else value.sum() + 1)
 
 
 def block():

@@ -69,7 +69,10 @@ def test_a_local_value_that_meets_a_dtensor(mesh):
 
 @on_ranks(2, 2)
 def test_unrelated_meshes(mesh):
-    x, y = spread(torch.ones(4), mesh, Shard(0), Shard(0)), spread(torch.ones(4), DeviceMesh("cpu", range(4)), Shard(0))
+    x, y = (
+        spread(torch.ones(4), mesh, Shard(0), Shard(0)),
+        spread(torch.ones(4), DeviceMesh("cpu", [0, 3, 1, 2]), Shard(0)),
+    )
     with pytest.raises(RuntimeError, match=r"test_errors.py:\d+, these meshes are not slices of one mesh"):
         compiled(lambda x, y: x + y)(x, y)
 

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.compare import check, trainable
+from tests.loops import follow_one_device
+from tests.random_loops import LOOPS
 from tests.random_programs import cases
 from tests.ranks import run
 from tests.simulated import Traced
@@ -44,3 +46,13 @@ def test_on_real_ranks(case, dynamic, profile, backend):
     program, ranks, shape, placements = case
     settings = {"dynamic": dynamic, "backend": backend, "options": {"profile": profile}}
     run(ranks, compare, program=program, shape=shape, placements=placements, **settings)
+
+
+def compare_loop(mesh, loop, backend):
+    follow_one_device(loop, mesh, backend, tolerance=2e-3)
+
+
+@drawing(8)
+@given(LOOPS)
+def test_loops(loop):
+    run((2,), compare_loop, loop=loop, backend="spmd_eager")

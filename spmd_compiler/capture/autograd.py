@@ -271,7 +271,7 @@ class Compilation:
 
     def _compile(self, program: Program, placed: list[Placed | None], saved_from: int, phase: str) -> Boxed:
         if not self.mesh.has_this_rank:
-            return without_data(program, placed)
+            return without_data(program, placed, 0 if phase == "backward" else saved_from)
         program = program.copy()  # compiled autograd may yet inline the original, so it must not be scheduled
         use_inductor = self.options.inductor is not None
         local = LocalProgram(program, placed, saved_from, inductor.select_decomp_table() if use_inductor else {})
@@ -280,7 +280,8 @@ class Compilation:
         check = self.check
         if check and phase == "backward":  # its arguments come from forward; only a rank that skips it is to be found
             check = Agreement(self.where, check.fixed | {"the pass": "backward"})
-        return on_dtensors(compiled, local.signature, self.where, check and functools.partial(check.check, self.mesh))
+        checker = functools.partial(check.check, self.mesh) if check else None
+        return on_dtensors(compiled, local.signature, self.where, checker)
 
 
 def _save_draws(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:

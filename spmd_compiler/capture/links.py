@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from spmd_compiler import ops
-from spmd_compiler.capture.guards import memory_of
+from spmd_compiler.capture.guards import memory_of, storage_address
 from spmd_compiler.capture.origins import example, origin_of, storage_of
 from spmd_compiler.mesh import Placed
 
@@ -46,7 +46,7 @@ def merge_inputs(module: fx.GraphModule, inputs: list[Any]) -> set[int]:
         first_use = min((user for user in node.users if user in position), key=position.__getitem__, default=None)
         if first_use is not None:
             _derive(node, owner, placed, first_use)
-            merged.add(key[0])
+            merged.add(storage_address(x))
     return merged
 
 
@@ -71,7 +71,7 @@ def carry_writes(graph: fx.Graph) -> None:
         return
     with graph.inserting_before(links[0]):
         pairs = graph.call_function(list)
-    linked: set[int] = set()
+    linked: set[int | None] = set()
     for node in list(graph.nodes):
         if node.meta.get(LINK):
             linked.update(storage_of(example(each)) for each in (node, node.args[0]))

@@ -32,9 +32,10 @@ class Dependencies:
         entangled = {index: frozenset([index]) for index in tangents.values()}
         for node in joint.nodes:
             arguments = [each for each in node.all_input_nodes if is_tensor(each) or each.op == "call_function"]
-            reached[node] = frozenset([tangents[node]] if node in tangents else []).union(*map(reached.get, arguments))
+            own = frozenset([tangents[node]] if node in tangents else [])
+            reached[node] = own.union(*map(reached.__getitem__, arguments))
             own = frozenset(numbers[each] for each in arguments if each in numbers)
-            upstream[node] = own.union(*map(upstream.get, arguments))
+            upstream[node] = own.union(*map(upstream.__getitem__, arguments))
             if node.op != "output" and any(is_tensor(each) and not reached[each] for each in arguments):
                 entangled |= {index: entangled[index] | reached[node] for index in reached[node]}
         feeds = {i: frozenset(j for j in entangled if i in upstream[results[j]]) for i in entangled}
@@ -46,7 +47,7 @@ class Dependencies:
         if node is None or torch._dynamo.compiled_autograd.compiled_autograd_enabled:
             return
         unfinished = set(self.entangled)
-        node.kept = kept = []
+        node.kept = kept = list[tuple]()
         if any(len(others) < len(self.entangled) for others in self.entangled.values()):
             type(node).saved_tensors = property(_saved_until_finished)
         inner = [weakref.ref(x) for x in results if getattr(x, "grad_fn", None) is node and self.feeds.get(x.output_nr)]

@@ -22,7 +22,7 @@ from spmd_compiler.modules.succession import Succession
 from spmd_compiler.modules.tensors import empty, from_first_rank, whole_from_first_rank
 from spmd_compiler.options import suggestion
 from spmd_compiler.planning.plans import Plan
-from spmd_compiler.runtime.agreement import failing_together, require_agreement
+from spmd_compiler.runtime.agreement import IDENTITY, failing_together, require_agreement
 
 Rules = Mapping[str, LayoutArgument]
 
@@ -55,6 +55,8 @@ def distribute[Module: nn.Module](
     with Succession(optimizers) as succession:
         while places:  # one at a time, so that each whole tensor is freed as its shard arrives
             _replace_next(module, places, made, succession)
+    for name, parameter in module.named_parameters():
+        vars(parameter).setdefault(IDENTITY, name)
     if isinstance(rules, Plan):
         rules.attach(module)
     return module

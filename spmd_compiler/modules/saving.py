@@ -151,7 +151,7 @@ def _records(checkpoint: Checkpoint, job: _Job) -> dict[int, Any]:
     count = checkpoint.read_objects(["#ranks"])[0]
     ranks = [job.rank] if count == job.size else range(count)
     pickles = checkpoint.read_objects([f"#rank {rank}" for rank in ranks])
-    return {rank: pickling.loads(data, {}.__getitem__) for rank, data in zip(ranks, pickles, strict=True)}
+    return {rank: pickling.loads(data, dict[str, Any]().__getitem__) for rank, data in zip(ranks, pickles, strict=True)}
 
 
 def _read(checkpoint: Checkpoint, records: Mapping[int, Any], part: Part) -> Any:

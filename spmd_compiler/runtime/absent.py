@@ -10,13 +10,20 @@ from torch.utils import _pytree as pytree
 
 from spmd_compiler import ops
 from spmd_compiler.mesh import Placed
-from spmd_compiler.program import DISTRIBUTED, Program
+from spmd_compiler.errors import SpmdError, source_line
+from spmd_compiler.program import DISTRIBUTED, INCOMING_GRADIENT, SIZE_QUERIES, Program, is_input_write, is_tensor
 from spmd_compiler.runtime.calling import Boxed
 
 
-def without_data(program: Program, placed: list[Placed | None]) -> Boxed:
+def without_data(program: Program, placed: list[Placed | None], user_results: int) -> Boxed:
+    """Of the first `user_results`, a plain one that is computed from a DTensor's data is empty, as in eager."""
+
     def run(args: list[Any]) -> list[Any]:
-        results = _Shapes(program.module).run(*args)
+        shapes = _Shapes(program.module)
+        results = list(shapes.run(*args))
+        for index, node in enumerate(program.graph.output_node().args[0][:user_results]):
+            if node in shapes.unknown and is_tensor(node) and not placed[index]:
+                results[index] = results[index].new_empty(0)
         return [_empty(x, each) if each else x for x, each in zip(results, placed, strict=True)]
 
     run._boxed_call = True  # type: ignore[attr-defined]
@@ -29,21 +36,33 @@ def _empty(x: torch.Tensor, placed: Placed) -> DTensor:
 
 
 class _Shapes(fx.Interpreter):
-    """Plain tensors are computed as usual. A distributed one is a single zero, expanded to its shape."""
+    """Plain tensors are computed as usual. One whose data this rank lacks is a single zero, expanded to its shape."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
+        self.extra_traceback = False
         self.sizes: dict[sympy.Expr, int] = {}
+        self.unknown: set[fx.Node] = set()
 
     def run_node(self, node: fx.Node) -> Any:
-        value, skipped = node.meta.get("val"), node.meta.get(DISTRIBUTED) or node.target is ops.to_local
+        value = node.meta.get("val")
         if node.op == "placeholder":
             x = super().run_node(node)
-            pairs = zip(value.shape, x.shape, strict=True) if isinstance(value, torch.Tensor) else [(value, x)]
-            self.sizes.update({size.node.expr: real for size, real in pairs if isinstance(size, torch.SymInt)})
-            if not skipped:
-                return x
-        return pytree.tree_map(self._nothing, value) if skipped else super().run_node(node)
+            if node.meta.get(INCOMING_GRADIENT) and not isinstance(x, DTensor) and not x.numel():
+                self.unknown.add(node)
+            else:
+                pairs = zip(value.shape, x.shape, strict=True) if is_tensor(node) else [(value, x)]
+                self.sizes.update({size.node.expr: real for size, real in pairs if isinstance(size, torch.SymInt)})
+        elif node.op == "output":
+            return super().run_node(node)
+        sources = [] if node.target in SIZE_QUERIES else node.all_input_nodes
+        if node.meta.get(DISTRIBUTED) or node.target is ops.to_local or not self.unknown.isdisjoint(sources):
+            self.unknown.add(node)
+        if node not in self.unknown:
+            return x if node.op == "placeholder" else super().run_node(node)
+        if is_input_write(node) and not node.args[0].meta.get(DISTRIBUTED):
+            raise SpmdError(f"At {source_line(node)}, a rank outside the mesh writes data that it does not have.")
+        return pytree.tree_map(self._nothing, value)
 
     def _nothing(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -41,8 +41,8 @@ class CopiedView(DTensor):
                 raise lost_write(self.made_at)
             with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
                 whole = replay(self.base.full_tensor(), self.steps).detach()
-                self._local_tensor = shard_of(whole, Placed.of(self))
-            self.version_of_base = _version(self.base)
+                self._local_tensor = shard_of(whole, Placed.of(self))  # type: ignore[misc]
+            self.version_of_base = _version(self.base)  # type: ignore[misc]
         return self
 
     def to_local(self, **kwargs: Any) -> Tensor:
@@ -65,7 +65,7 @@ class CopiedView(DTensor):
             step = (func, tuple(args[1:]), kwargs or {})
             parts = enumerate(result) if isinstance(result, list | tuple) else [(None, result)]
             for index, part in parts:
-                further = (step,) if index is None else (step, (_select, (index,), {}))
+                further: Steps = (step,) if index is None else (step, (_select, (index,), {}))
                 copied_view(part, view.base, view.steps and view.steps + further, view.made_at)
         return result
 
