@@ -10,7 +10,7 @@ from torch.distributed.tensor import distribute_tensor
 from golden_graphs.layers import LAYERS, arguments
 from golden_graphs.steps import STEPS, whole_step
 from spmd_compiler import reporting
-from spmd_compiler.printing import format_local, format_program
+from spmd_compiler.ir.printing import format_local, format_program
 from tests.compare import check
 from tests.ranks import run
 

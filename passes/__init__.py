@@ -2,6 +2,8 @@
 
 import logging
 
+from spmd_compiler.ir.printing import format_program
+from spmd_compiler.ir.program import Pass, Program
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.randomize import randomize
 from spmd_compiler.passes.regather import regather
@@ -11,8 +13,6 @@ from spmd_compiler.passes.reshard import reshard
 from spmd_compiler.passes.route_locally import route_locally
 from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
-from spmd_compiler.printing import format_program
-from spmd_compiler.program import Pass, Program
 
 PLANNING: list[Pass] = [find_regions, simplify, route_locally, randomize, rematerialize, propagate, reshard, regather]
 ORDERING: list[Pass] = [schedule]

@@ -13,14 +13,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from spmd_compiler import ops
-from spmd_compiler.layout import Cut, Layout, Pending, cuts, cutting
-from spmd_compiler.local import collectives, shards
-from spmd_compiler.local.site import Site
-from spmd_compiler.local.steps import LocalStep
-from spmd_compiler.local.strides import dense
-from spmd_compiler.local.tile import Tile, neutral
-from spmd_compiler.program import (
+from spmd_compiler.ir.program import (
     BUCKET,
     DISTRIBUTED,
     SIZE_QUERIES,
@@ -37,9 +30,16 @@ from spmd_compiler.program import (
     results,
     start_bucket,
 )
-from spmd_compiler.routes import Step
-from spmd_compiler.sizes import Size, is_data_dependent, is_static, simplest
-from spmd_compiler.solver.factoring import Strategy
+from spmd_compiler.local import collectives, shards
+from spmd_compiler.local.site import Site
+from spmd_compiler.local.steps import LocalStep
+from spmd_compiler.local.tile import Tile, neutral
+from spmd_compiler.rules.factoring import Strategy
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.layout import Cut, Layout, Pending, cuts, cutting
+from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.sizes import Size, is_data_dependent, is_static, simplest
+from spmd_compiler.sharding.strides import dense
 
 aten = torch.ops.aten
 

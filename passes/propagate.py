@@ -5,11 +5,11 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from spmd_compiler.layout import with_state
-from spmd_compiler.program import DEMANDS, LAYOUT, PLACED, STRATEGY, Program, is_getitem, is_tensor
+from spmd_compiler.ir.program import DEMANDS, LAYOUT, PLACED, STRATEGY, Program, is_getitem, is_tensor
+from spmd_compiler.rules.factoring import Option, Strategy
+from spmd_compiler.sharding.layout import with_state
 from spmd_compiler.solver.candidates import find_options
 from spmd_compiler.solver.elimination import LARGEST_TABLE, minimise
-from spmd_compiler.solver.factoring import Option, Strategy
 from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Vertex, build_vertices
 

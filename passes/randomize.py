@@ -6,9 +6,9 @@ import torch
 import torch._inductor.config
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.errors import SpmdError, source_line
-from spmd_compiler.program import DISTRIBUTED, Program, bodies, is_backward, is_random
+from spmd_compiler.base.errors import SpmdError, source_line
+from spmd_compiler.ir.program import DISTRIBUTED, Program, bodies, is_backward, is_random
+from spmd_compiler.sharding import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.program import STEP, Program, is_heavy, operands, repeats, upstream_of_heavy
-from spmd_compiler.routes import Move
+from spmd_compiler.ir.program import STEP, Program, is_heavy, operands, repeats, upstream_of_heavy
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.routes import Move
 
 SHORTEST_GAP = 4  # in heavy ops; nearer uses always share a gather
 

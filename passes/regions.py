@@ -6,8 +6,7 @@ What is computed from plain tensors alone may differ by rank (it may have come f
 import torch
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.program import (
+from spmd_compiler.ir.program import (
     DEMANDS,
     DISTRIBUTED,
     PLACED,
@@ -19,6 +18,7 @@ from spmd_compiler.program import (
     is_view,
     operands,
 )
+from spmd_compiler.sharding import ops
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler.program import INCOMING_GRADIENT, Program, is_backward, is_getitem, is_random
+from spmd_compiler.ir.program import INCOMING_GRADIENT, Program, is_backward, is_getitem, is_random
 
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 

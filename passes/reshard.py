@@ -5,9 +5,7 @@ import itertools
 
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.layout import Layout, Pending
-from spmd_compiler.program import (
+from spmd_compiler.ir.program import (
     DISTRIBUTED,
     LAYER,
     LAYOUT,
@@ -20,7 +18,9 @@ from spmd_compiler.program import (
     repeats,
     replace_operands,
 )
-from spmd_compiler.routes import Step, route
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.layout import Layout, Pending
+from spmd_compiler.sharding.routes import Step, route
 
 _INHERITED = ("stack_trace", "nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "autograd_backward")
 

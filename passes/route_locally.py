@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from spmd_compiler import ops
-from spmd_compiler.decompositions import decompositions
-from spmd_compiler.program import DISTRIBUTED, Program, is_getitem, is_tensor, is_view, operands
+from spmd_compiler.capture.decompositions import decompositions
+from spmd_compiler.ir.program import DISTRIBUTED, Program, is_getitem, is_tensor, is_view, operands
 from spmd_compiler.rules.experts import GROUPED
-from spmd_compiler.sizes import Size, divides, quotient
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.sizes import Size, divides, quotient
 from spmd_compiler.solver.roles import batch_axes
 from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
 

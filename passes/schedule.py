@@ -12,9 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from spmd_compiler.layout import SUM
-from spmd_compiler.local.collectives import NATIVE_DTYPES
-from spmd_compiler.program import (
+from spmd_compiler.ir.program import (
     BUCKET,
     STEP,
     STORED,
@@ -26,7 +24,9 @@ from spmd_compiler.program import (
     is_user_collective,
     start_bucket,
 )
-from spmd_compiler.routes import Move
+from spmd_compiler.local.collectives import NATIVE_DTYPES
+from spmd_compiler.sharding.layout import SUM
+from spmd_compiler.sharding.routes import Move
 
 SMALLEST_STORED = 1 << 18  # bytes
 ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it

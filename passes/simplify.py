@@ -3,8 +3,8 @@
 import torch
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.program import DISTRIBUTED, Program, is_backward
+from spmd_compiler.ir.program import DISTRIBUTED, Program, is_backward
+from spmd_compiler.sharding import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -6,9 +6,9 @@ inner factor of a dim is saved with that dim unflattened.
 
 from torch import fx
 
-from spmd_compiler.layout import Cut, Factor, factors
-from spmd_compiler.program import DISTRIBUTED, LAYOUT, PLACED, Program, is_tensor, regroup
-from spmd_compiler.sizes import Size
+from spmd_compiler.ir.program import DISTRIBUTED, LAYOUT, PLACED, Program, is_tensor, regroup
+from spmd_compiler.sharding.layout import Cut, Factor, factors
+from spmd_compiler.sharding.sizes import Size
 
 
 def spill(forward: Program, backward: Program, result_count: int) -> None:

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from spmd_compiler.calibration import calibrate
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.profiles import PROFILES, find_profile
+from spmd_compiler.cost.calibration import calibrate
 from spmd_compiler.planning.limits import MOST_EXTENT
 from spmd_compiler.planning.planner import mesh_sizes, parse_bytes, plan
 from spmd_compiler.planning.sources import build, find_source
-from spmd_compiler.profiles import PROFILES, find_profile
 
 PRECISIONS = {
     "mixed": (torch.float32, torch.bfloat16),

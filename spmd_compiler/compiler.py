@@ -8,16 +8,17 @@ import sympy
 import torch
 from torch import fx
 
-from spmd_compiler import ops, passes
-from spmd_compiler.layout import local_shape
+from spmd_compiler import passes
+from spmd_compiler.ir.program import DISTRIBUTED, INCOMING_GRADIENT, PLACED, Program, is_input_write, is_tensor
 from spmd_compiler.local import shards
-from spmd_compiler.local.strides import dense, dense_strides
-from spmd_compiler.mesh import Placed
 from spmd_compiler.passes.lower import Lowering, lower
-from spmd_compiler.program import DISTRIBUTED, INCOMING_GRADIENT, PLACED, Program, is_input_write, is_tensor
 from spmd_compiler.runtime.boundary import Boundary, plain_gradient
 from spmd_compiler.runtime.calling import Signature
-from spmd_compiler.sizes import is_static
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.layout import local_shape
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import is_static
+from spmd_compiler.sharding.strides import dense, dense_strides
 
 
 class LocalProgram:

@@ -5,7 +5,8 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils import _pytree as pytree
 
 from spmd_compiler import reporting
-from spmd_compiler.report import Report, report_on
+from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.report import Report
 
 
 def spread(x, mesh, *placements):

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler as spmd
 from spmd_compiler import reporting
-from spmd_compiler.report import report_on
+from spmd_compiler.cost.timeline import report_on
 from tests.compare import full, spread
 
 BATCH, LENGTH, VOCABULARY = 4, 8, 67

@@ -9,8 +9,8 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.program import STEP, communicates, is_random
-from spmd_compiler.routes import Move
+from spmd_compiler.ir.program import STEP, communicates, is_random
+from spmd_compiler.sharding.routes import Move
 from tests.compare import check
 from tests.simulated import Traced
 

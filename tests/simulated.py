@@ -7,12 +7,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from spmd_compiler import check_rule, passes
-from spmd_compiler.decompositions import decompositions
-from spmd_compiler.mesh import Placed
-from spmd_compiler.options import Options
-from spmd_compiler.program import DEMANDS, PLACED, Program, Unpinned, is_random
-from spmd_compiler.simulation import SimulatedMesh, assemble, simulate
-from spmd_compiler.sizes import Symbols
+from spmd_compiler.api.simulation import SimulatedMesh, assemble, simulate
+from spmd_compiler.base.options import Options
+from spmd_compiler.capture.decompositions import decompositions
+from spmd_compiler.ir.program import DEMANDS, PLACED, Program, Unpinned, is_random
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import Symbols
 
 
 def with_gradients(function):

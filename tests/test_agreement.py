@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 import spmd_compiler as spmd
-from spmd_compiler.mesh import Mesh
 from spmd_compiler.runtime import agreement, checksums, messages
+from spmd_compiler.sharding.mesh import Mesh
 from tests.compare import assert_close
 from tests.loops import Devices, snapshot
 from tests.ranks import on_ranks

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from examples import journey
-from spmd_compiler.profiles import PROFILES, find_profile
+from spmd_compiler.base.profiles import PROFILES, find_profile
 from tests import models
 
 ROOT = Path(__file__).parents[1]

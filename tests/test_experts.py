@@ -8,8 +8,9 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations import moe  # noqa: F401  (it registers the op)
 
 import spmd_compiler as spmd
-from spmd_compiler import ops, reporting
-from spmd_compiler.report import report_on
+from spmd_compiler import reporting
+from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.sharding import ops
 from tests import models
 from tests.compare import assert_close, check, spread, trainable
 from tests.ranks import on_ranks

@@ -7,14 +7,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import spmd_compiler as spmd
+from spmd_compiler.api.distribution import match_rules
+from spmd_compiler.api.simulation import SimulatedMesh
+from spmd_compiler.base.options import Options
 from spmd_compiler.capture.training_step import trace_step
 from spmd_compiler.compiler import LocalProgram
-from spmd_compiler.modules.distribution import match_rules
-from spmd_compiler.options import Options
+from spmd_compiler.ir.program import Program
 from spmd_compiler.planning.trial import Layouts, Trial
-from spmd_compiler.program import Program
-from spmd_compiler.simulation import SimulatedMesh
-from spmd_compiler.sizes import Symbols
+from spmd_compiler.sharding.sizes import Symbols
 from tests import models
 
 # A build without CUDA cannot index even a fake CUDA tensor. There, the meta device is the one that is not the host.

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import spmd_compiler as spmd
 from spmd_compiler import reporting
-from spmd_compiler.report import report_on
+from spmd_compiler.cost.timeline import report_on
 from tests import models
 from tests.compare import assert_close, spread
 from tests.ranks import on_ranks

@@ -13,9 +13,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spmd_compiler as spmd
 from spmd_compiler import cli, reporting
+from spmd_compiler.base.profiles import PROFILES, find_profile
+from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.planning import planner
-from spmd_compiler.profiles import PROFILES, find_profile
-from spmd_compiler.report import report_on
 from tests import models
 from tests.compare import assert_close
 from tests.ranks import on_ranks

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import spmd_compiler as spmd
 from spmd_compiler import reporting
-from spmd_compiler.report import report_on
+from spmd_compiler.cost.timeline import report_on
 from tests.compare import assert_close, check, full, spread, trainable
 from tests.ranks import on_ranks, run
 

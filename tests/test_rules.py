@@ -7,10 +7,10 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import Shard
 
 import spmd_compiler as spmd
-from spmd_compiler import ops
+from spmd_compiler.rules.factoring import Factoring, LabelCut
 from spmd_compiler.rules.notation import RULES
-from spmd_compiler.sizes import Symbols
-from spmd_compiler.solver.factoring import Factoring, LabelCut
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.sizes import Symbols
 from tests.compare import check, trainable
 from tests.ranks import on_ranks
 from tests.simulated import Traced
@@ -250,7 +250,7 @@ def test_cuda_attention_rules_give_the_shapes_of_the_kernels(op):
     def tensors(args, results):
         return [x for x in args if hasattr(x, "shape")], [x if hasattr(x, "shape") else None for x in results]
 
-    from spmd_compiler.layout import local_shape
+    from spmd_compiler.sharding.layout import local_shape
 
     with FakeTensorMode():
         args, results = call(4, 6)

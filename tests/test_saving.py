@@ -19,7 +19,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import spmd_compiler as spmd
-from spmd_compiler.modules import checkpoints
+from spmd_compiler.api import checkpoints
 from tests.compare import assert_close, full, spread
 from tests.ranks import on_ranks, run
 

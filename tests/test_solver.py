@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 
-from spmd_compiler.layout import SUM, Cut, Pending, describe, is_valid, make_cut
+from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.passes import propagate as propagate_pass
-from spmd_compiler.report import report_on
-from spmd_compiler.routes import route
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding.layout import SUM, Cut, Pending, describe, is_valid, make_cut
+from spmd_compiler.sharding.routes import route
+from spmd_compiler.sharding.sizes import TensorType
 from spmd_compiler.solver.elimination import Problem, minimise
 from tests.compare import trainable
 from tests.oracle import optimum

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import spmd_compiler as spmd
 from spmd_compiler import reporting
-from spmd_compiler.report import report_on
+from spmd_compiler.cost.timeline import report_on
 from tests.compare import assert_close, check, full, outcome, spread, trainable
 from tests.ranks import on_ranks
 

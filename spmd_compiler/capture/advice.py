@@ -14,10 +14,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.placement_types import _MaskPartial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spmd_compiler import ops
 from spmd_compiler.capture.origins import example, origin_of
-from spmd_compiler.mesh import Placed
-from spmd_compiler.sizes import UNKNOWN_SIZE
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import UNKNOWN_SIZE
 
 
 def placed_in_eager(fake: torch.Tensor) -> Placed:

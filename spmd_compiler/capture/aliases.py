@@ -14,14 +14,14 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd_compiler import ops
+from spmd_compiler.base.errors import source_line
 from spmd_compiler.capture.advice import shares_storage
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import example, origin_of, storage_of
-from spmd_compiler.errors import source_line
-from spmd_compiler.mesh import Placed
-from spmd_compiler.program import Demand, Unpinned
+from spmd_compiler.ir.program import Demand, Unpinned
 from spmd_compiler.runtime.views import copied_view, replay, with_placed_gradient
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
 
 _DISJOINT = {"split", "chunk", "unbind", "split_with_sizes", "tensor_split"}
 

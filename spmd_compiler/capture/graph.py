@@ -19,18 +19,18 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils.checkpoint import CheckpointPolicy
 
+from spmd_compiler.base.options import Options
 from spmd_compiler.capture import guards, links
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.aliases import separate_views
-from spmd_compiler.capture.autograd import Compilation, readable
+from spmd_compiler.capture.aot import Compilation, readable
 from spmd_compiler.capture.origins import Origin, example, origin_of
-from spmd_compiler.mesh import Mesh
-from spmd_compiler.options import Options
+from spmd_compiler.ir.program import Demand, Unpinned
 from spmd_compiler.planning.plans import planned_options
-from spmd_compiler.program import Demand, Unpinned
 from spmd_compiler.runtime.boundary import has_plain_shard
 from spmd_compiler.runtime.views import CopiedView
-from spmd_compiler.sizes import Symbols
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.sizes import Symbols
 
 
 def compile_graph(

@@ -15,9 +15,9 @@ from torch._inductor.decomposition import select_decomp_table  # noqa: F401
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
+from spmd_compiler.base.options import Options
 from spmd_compiler.compiler import LocalProgram
-from spmd_compiler.options import Options
-from spmd_compiler.program import PARAMETER, is_tensor
+from spmd_compiler.ir.program import PARAMETER, is_tensor
 
 DEFAULTS = {
     # Our schedule is the same on every rank. These would reorder by local sizes, which are not.

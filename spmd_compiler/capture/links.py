@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler import ops
 from spmd_compiler.capture.guards import memory_of, storage_address
 from spmd_compiler.capture.origins import example, origin_of, storage_of
-from spmd_compiler.mesh import Placed
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
 
 LINK = "spmd_link"  # in the meta of a node whose result shares the memory of its first argument
 

@@ -9,10 +9,10 @@ from torch._dynamo.variables.base import VariableTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from spmd_compiler.base.errors import SpmdError, calling_line
 from spmd_compiler.capture.origins import example, origin_of
-from spmd_compiler.errors import SpmdError, calling_line
-from spmd_compiler.mesh import Placed, cut_further
 from spmd_compiler.planning.plans import planned_state
+from spmd_compiler.sharding.mesh import Placed, cut_further
 
 
 def create_state(tx: Any, traced: Any, list_count: int) -> None:

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_int
 from torch.utils._sympy.functions import FloorDiv
 
-from spmd_compiler import ops
-from spmd_compiler.errors import SpmdError, source_line
-from spmd_compiler.mesh import Mesh, Placed
+from spmd_compiler.base.errors import SpmdError, source_line
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Mesh, Placed
 
 
 @dataclasses.dataclass

@@ -22,9 +22,9 @@ from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
 from torch.utils.checkpoint import checkpoint
 
-from spmd_compiler.capture import api, autograd, guards, inputs, optimizers, origins
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.capture import aot, dtensor, guards, inputs, optimizers, origins
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
-from spmd_compiler.errors import SpmdError
 
 TORCH = "2.16"
 
@@ -52,16 +52,20 @@ PATCHES = {
     "intermediates": Patch(
         builder, "construct_tensor_variable", origins.record_result, "Note which results are DTensors."
     ),
-    "type": Patch(variables.TensorVariable, "python_type", api.python_type, "For isinstance(x, DTensor)."),
+    "type": Patch(variables.TensorVariable, "python_type", dtensor.python_type, "For isinstance(x, DTensor)."),
     "parameter type": Patch(
-        builtin, "is_traceable_wrapper_subclass", api.is_subclass, "For isinstance(x, Parameter) on a DTensor."
+        builtin, "is_traceable_wrapper_subclass", dtensor.is_subclass, "For isinstance(x, Parameter) on a DTensor."
     ),
-    "attributes": Patch(variables.TensorVariable, "dynamic_getattr", api.get_attribute, "For x.placements."),
-    "hasattr": Patch(variables.TensorVariable, "call_obj_hasattr", api.has_attribute, "For hasattr(x, 'to_local')."),
-    "methods": Patch(variables.TensorVariable, "call_method", api.call_method, "For x.redistribute(...)."),
-    "from_local": Patch(variables.TorchInGraphFunctionVariable, "call_function", api.call_function, "For from_local."),
+    "attributes": Patch(variables.TensorVariable, "dynamic_getattr", dtensor.get_attribute, "For x.placements."),
+    "hasattr": Patch(
+        variables.TensorVariable, "call_obj_hasattr", dtensor.has_attribute, "For hasattr(x, 'to_local')."
+    ),
+    "methods": Patch(variables.TensorVariable, "call_method", dtensor.call_method, "For x.redistribute(...)."),
+    "from_local": Patch(
+        variables.TorchInGraphFunctionVariable, "call_function", dtensor.call_function, "For from_local."
+    ),
     "functions": Patch(
-        variables.UserFunctionVariable, "call_function", api.call_function, "For constrain and the factories."
+        variables.UserFunctionVariable, "call_function", dtensor.call_function, "For constrain and the factories."
     ),
     "optimizers": Patch(
         InstructionTranslatorBase, "call_function", optimizers.call_function, "Trace torch.optim without graph breaks."
@@ -69,19 +73,21 @@ PATCHES = {
     "learning rates": Patch(
         builder.VariableBuilder, "wrap_literal", optimizers.wrap_literal, "A schedule must not recompile the step."
     ),
-    "data": Patch(variables.TensorVariable.tp_getset["data"], "setter", api.set_data, "A graph cannot rebind a shard."),
+    "data": Patch(
+        variables.TensorVariable.tp_getset["data"], "setter", dtensor.set_data, "A graph cannot rebind a shard."
+    ),
     "retain_grad": Patch(
-        variables.TensorVariable, "method_attr_retain_grad", api.retain_grad, "A break would hide earlier uses."
+        variables.TensorVariable, "method_attr_retain_grad", dtensor.retain_grad, "A break would hide earlier uses."
     ),
     "regions": Patch(
-        InvokeSubgraphHigherOrderVariable, "call_function", api.inline_region, "A reused region loses gradients."
+        InvokeSubgraphHigherOrderVariable, "call_function", dtensor.inline_region, "A reused region loses gradients."
     ),
     "wide gradients": Patch(builder, "safe_has_grad", inputs.forget_gradient, "For x.grad_dtype."),
     "pending shards": Patch(
         frontend_utils, "_resolve_input_async_collectives", inputs.keep_pending_shards, "For async_op=True."
     ),
     "gradients": Patch(
-        AOTDispatchAutograd, "process_runtime_tangent", autograd.process_tangent, "Let DTensor gradients in."
+        AOTDispatchAutograd, "process_runtime_tangent", aot.process_tangent, "Let DTensor gradients in."
     ),
 }
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.program import is_tensor
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.ir.program import is_tensor
 
 _STOCK_SAVED = torch._C._FunctionBase.saved_tensors
 

@@ -18,11 +18,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from spmd_compiler import ops
-from spmd_compiler.decompositions import decompositions
-from spmd_compiler.errors import LIBRARIES
+from spmd_compiler.base.errors import LIBRARIES
+from spmd_compiler.capture.decompositions import decompositions
+from spmd_compiler.ir.program import LAYER, NAME, PARAMETER, REPEATS, UPDATED_LIKE
 from spmd_compiler.planning.layers import Layers, folded
-from spmd_compiler.program import LAYER, NAME, PARAMETER, REPEATS, UPDATED_LIKE
+from spmd_compiler.sharding import ops
 
 aten = torch.ops.aten
 

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.errors import SpmdError, calling_line
-from spmd_compiler.mesh import Mesh, Placed
+from spmd_compiler.base.errors import SpmdError, calling_line
 from spmd_compiler.runtime.agreement import require_agreement
 from spmd_compiler.runtime.boundary import shard_of
 from spmd_compiler.runtime.views import CopiedView, replay
+from spmd_compiler.sharding.mesh import Mesh, Placed
 
 _REORDER_IN_PLACE = {"t_", "transpose_", "unsqueeze_", "squeeze_"}
 

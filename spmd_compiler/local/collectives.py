@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler import ops
 from spmd_compiler.local.tile import along
-from spmd_compiler.mesh import Mesh
-from spmd_compiler.routes import Move
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.routes import Move
 
 c10d = torch.ops._c10d_functional
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spmd_compiler.local.collectives import RaggedTransfer
-from spmd_compiler.runs import Runs, overlap
+from spmd_compiler.sharding.runs import Runs, overlap
 
 RunsByRank = Callable[[int], Runs]
 

@@ -10,11 +10,11 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spmd_compiler import ops
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.local.tile import Tile, leading, pad_dim
-from spmd_compiler.mesh import Placed
-from spmd_compiler.sizes import Size, is_static
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import Size, is_static
 
 
 def pad(x: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from spmd_compiler.layout import Cut
 from spmd_compiler.local import collectives
 from spmd_compiler.local.neighbours import RunsByRank, fetch
 from spmd_compiler.local.tile import Tile
-from spmd_compiler.mesh import Mesh
-from spmd_compiler.runs import missing, runs_of
+from spmd_compiler.sharding.layout import Cut
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.runs import missing, runs_of
 
 
 class Request(NamedTuple):

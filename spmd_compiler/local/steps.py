@@ -5,14 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
-from spmd_compiler.layout import Cut, Layout, Pending, factors, local_size
 from spmd_compiler.local.collectives import AnyTransfer, Transfer
 from spmd_compiler.local.neighbours import fetch
-from spmd_compiler.local.strides import Order, inverse, permuted
 from spmd_compiler.local.tile import Tile, leading, neutral, pad_dim
-from spmd_compiler.routes import Move, Step
-from spmd_compiler.runs import runs_of
-from spmd_compiler.sizes import Size, chunk
+from spmd_compiler.sharding.layout import Cut, Layout, Pending, factors, local_size
+from spmd_compiler.sharding.routes import Move, Step
+from spmd_compiler.sharding.runs import runs_of
+from spmd_compiler.sharding.sizes import Size, chunk
+from spmd_compiler.sharding.strides import Order, inverse, permuted
 
 
 class LocalStep:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler.layout import Factor, Layout, cuts, cutting, factors, local_shape, local_size
-from spmd_compiler.mesh import Mesh
-from spmd_compiler.sizes import Size, TensorType, is_static
+from spmd_compiler.sharding.layout import Factor, Layout, cuts, cutting, factors, local_shape, local_size
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.sizes import Size, TensorType, is_static
 
 
 @dataclasses.dataclass(frozen=True)

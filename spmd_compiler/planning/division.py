@@ -12,13 +12,7 @@ from typing import NamedTuple
 from torch import fx
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from spmd_compiler.layout import Cut
-from spmd_compiler.mesh import Placed
-from spmd_compiler.passes.propagate import record, solve
-from spmd_compiler.passes.regions import find_regions
-from spmd_compiler.passes.simplify import simplify
-from spmd_compiler.planning.plans import Placements
-from spmd_compiler.program import (
+from spmd_compiler.ir.program import (
     DEMANDS,
     NAME,
     PARAMETER,
@@ -30,6 +24,12 @@ from spmd_compiler.program import (
     is_view,
     repeats,
 )
+from spmd_compiler.passes.propagate import record, solve
+from spmd_compiler.passes.regions import find_regions
+from spmd_compiler.passes.simplify import simplify
+from spmd_compiler.planning.plans import Placements
+from spmd_compiler.sharding.layout import Cut
+from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.base.errors import SpmdError
 
 MOST_MESH_DIMS = 4
 MOST_RANKS = 1 << 17

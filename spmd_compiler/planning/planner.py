@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from spmd_compiler.api.distribution import Rules, match_rules
+from spmd_compiler.api.simulation import SimulatedMesh
+from spmd_compiler.api.standard import parallel_dims
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.options import GiB, Options
+from spmd_compiler.base.profiles import Profile, ProfileArgument
 from spmd_compiler.capture.training_step import TrainingStep, trace_step
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.mesh import LayoutArgument, Mesh, parse_placements
-from spmd_compiler.modules.distribution import Rules, match_rules
-from spmd_compiler.modules.standard import parallel_dims
-from spmd_compiler.options import GiB, Options
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.layers import find_layers, unfolded
 from spmd_compiler.planning.limits import MOST_BYTES, MOST_MESH_DIMS, MOST_RANKS, check_job, one_line
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
-from spmd_compiler.profiles import Profile, ProfileArgument
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
-from spmd_compiler.simulation import SimulatedMesh
+from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, parse_placements
 
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
 SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets

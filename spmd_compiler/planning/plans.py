@@ -11,10 +11,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from spmd_compiler import stored
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.options import Options
-from spmd_compiler.profiles import Profile
+from spmd_compiler.base import stored
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.options import Options
+from spmd_compiler.base.profiles import Profile
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
 

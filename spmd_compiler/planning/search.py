@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from torch.distributed.tensor import Shard
 
+from spmd_compiler.base.options import Options
 from spmd_compiler.capture.training_step import TrainingStep
-from spmd_compiler.layout import with_state
-from spmd_compiler.mesh import Mesh, Placed, cut_further
-from spmd_compiler.options import Options
+from spmd_compiler.cost.memory import STATE, WEIGHTS
+from spmd_compiler.cost.records import GraphReport
+from spmd_compiler.ir.program import NAME, PARAMETER, Program, repeats
 from spmd_compiler.planning.division import Division, divide
 from spmd_compiler.planning.plans import Placements
 from spmd_compiler.planning.trial import Layouts, Trial
-from spmd_compiler.program import NAME, PARAMETER, Program, repeats
-from spmd_compiler.report import GraphReport
-from spmd_compiler.report.memory import STATE, WEIGHTS
-from spmd_compiler.sizes import Symbols
+from spmd_compiler.sharding.layout import with_state
+from spmd_compiler.sharding.mesh import Mesh, Placed, cut_further
+from spmd_compiler.sharding.sizes import Symbols
 
 CLOSE_ENOUGH = 1.05  # what comes this near to the best so far is followed further
 PRICE = 1.0  # with memory short, all that is not weights or state counts as much as this many steps

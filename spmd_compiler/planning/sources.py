@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spmd_compiler.errors import SpmdError
+from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.planning.limits import check_configuration, limited_modules, one_line
 
 type Builder = Callable[[int, int], Any]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler import ops, passes
+from spmd_compiler import passes
 from spmd_compiler.capture.training_step import TrainingStep
-from spmd_compiler.mesh import Placed
+from spmd_compiler.cost.records import GraphReport
+from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.ir.program import DEMANDS, LAYER, NAME, PARAMETER, PLACED, UPDATED_LIKE, Program, is_backward
 from spmd_compiler.passes.regather import regather
 from spmd_compiler.planning.plans import Placements
-from spmd_compiler.program import DEMANDS, LAYER, NAME, PARAMETER, PLACED, UPDATED_LIKE, Program, is_backward
-from spmd_compiler.report import GraphReport, report_on
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
 
 
 class Layouts(NamedTuple):

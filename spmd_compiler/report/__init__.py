@@ -3,10 +3,10 @@
 import dataclasses
 import os
 
-from spmd_compiler import stored
+from spmd_compiler.base import stored
+from spmd_compiler.cost.records import GraphReport
+from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.report.page import as_html
-from spmd_compiler.report.reading import report_on
-from spmd_compiler.report.records import GraphReport
 from spmd_compiler.report.text import as_text
 
 __all__ = ["GraphReport", "Report", "report_on"]

@@ -4,9 +4,9 @@ import importlib.resources
 import itertools
 from html import escape
 
+from spmd_compiler.cost.memory import KINDS
+from spmd_compiler.cost.records import GraphReport
 from spmd_compiler.report import text
-from spmd_compiler.report.memory import KINDS
-from spmd_compiler.report.records import GraphReport
 
 WIDTH, MARGIN, LANE, CHART = 960, 90, 26, 150  # pixels
 FEW_CHILDREN = 12  # the children of a module with more start closed

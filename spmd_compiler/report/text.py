@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 
-from spmd_compiler.report.records import GraphReport, Transfer
+from spmd_compiler.cost.records import GraphReport, Transfer
 
 Table = tuple[list[str], list[list[str]]]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import Tile
 from spmd_compiler.rules.notation import Dim, Part, Rule, rule_for
-from spmd_compiler.sizes import TensorType, floor_div
+from spmd_compiler.sharding.sizes import TensorType, floor_div
 
 aten = torch.ops.aten
 

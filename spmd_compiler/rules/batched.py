@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from spmd_compiler.rules.notation import Rule, labels, rule, rule_for, without
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding.sizes import TensorType
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.halos import Halos
 from spmd_compiler.rules.notation import Dim, Part, Rule, rule_for
-from spmd_compiler.sizes import TensorType, chunk, floor_div, is_static
+from spmd_compiler.sharding.sizes import TensorType, chunk, floor_div, is_static
 
 aten = torch.ops.aten
 

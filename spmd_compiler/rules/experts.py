@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch._library.utils import lookup_op
 
-from spmd_compiler import ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import along
 from spmd_compiler.rules.notation import NAMED_RULES, Dims, Part, Rule, rule_for
-from spmd_compiler.sizes import TensorType, floor_div, is_static
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.sizes import TensorType, floor_div, is_static
 
 aten = torch.ops.aten
 

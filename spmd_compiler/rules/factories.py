@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler import ops
 from spmd_compiler.local import noise
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.notation import rule
+from spmd_compiler.sharding import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

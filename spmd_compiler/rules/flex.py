@@ -9,7 +9,7 @@ from torch import Tensor
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.attention import KERNEL, AttentionDims
 from spmd_compiler.rules.notation import Dim, Rule, rule_for
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding.sizes import TensorType
 
 flex = torch.ops.higher_order
 

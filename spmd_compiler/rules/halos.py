@@ -10,8 +10,8 @@ from spmd_compiler.local.site import Request, Site
 from spmd_compiler.local.tile import pad_dim
 from spmd_compiler.rules.notation import Dim
 from spmd_compiler.rules.windows import Window, exchanging, read
-from spmd_compiler.runs import Run
-from spmd_compiler.sizes import TensorType, chunk, is_static
+from spmd_compiler.sharding.runs import Run
+from spmd_compiler.sharding.sizes import TensorType, chunk, is_static
 
 
 class Halos:

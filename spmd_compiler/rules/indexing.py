@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler.layout import cutting
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import along, pad_dim
 from spmd_compiler.rules.notation import Dim, Rule, labels, replaced, rule_for, without
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding.layout import cutting
+from spmd_compiler.sharding.sizes import TensorType
 
 aten = torch.ops.aten
 

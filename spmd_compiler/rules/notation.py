@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spmd_compiler.sizes import Size
+from spmd_compiler.sharding.sizes import Size
 
 
 class Part(NamedTuple):

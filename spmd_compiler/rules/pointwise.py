@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from spmd_compiler import ops
 from spmd_compiler.rules.notation import Rule, rule, rule_for
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.sizes import TensorType
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

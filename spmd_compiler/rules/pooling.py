@@ -12,7 +12,7 @@ from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import Tile, along, neutral
 from spmd_compiler.rules.halos import Halos, per_dim
 from spmd_compiler.rules.notation import Rule, labels, rule_for
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.sharding.sizes import TensorType
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

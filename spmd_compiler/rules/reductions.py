@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler import ops
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import neutral
 from spmd_compiler.rules.notation import Rule, labels, replaced, rule_for, without
-from spmd_compiler.sizes import TensorType, is_static
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.sizes import TensorType, is_static
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spmd_compiler.local.site import Site
 from spmd_compiler.rules.notation import Part, Rule, labels, replaced, rule, rule_for, without
-from spmd_compiler.sizes import Shape, Size, TensorType, divides, floor_div, is_static, product, quotient
+from spmd_compiler.sharding.sizes import Shape, Size, TensorType, divides, floor_div, is_static, product, quotient
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spmd_compiler.layout import make_cut
 from spmd_compiler.local.neighbours import RunsByRank
 from spmd_compiler.local.site import Request, Site
 from spmd_compiler.local.tile import along
-from spmd_compiler.routes import MOST_RUNS
 from spmd_compiler.rules.notation import Part, Rule, labels, replaced, rule_for
-from spmd_compiler.runs import Run, missing, runs_of, sample_ranks
-from spmd_compiler.sizes import Size, TensorType, chunk, is_static, quotient
+from spmd_compiler.sharding.layout import make_cut
+from spmd_compiler.sharding.routes import MOST_RUNS
+from spmd_compiler.sharding.runs import Run, missing, runs_of, sample_ranks
+from spmd_compiler.sharding.sizes import Size, TensorType, chunk, is_static, quotient
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -8,11 +8,11 @@ from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler import ops
-from spmd_compiler.mesh import Placed
-from spmd_compiler.errors import SpmdError, source_line
-from spmd_compiler.program import DISTRIBUTED, INCOMING_GRADIENT, SIZE_QUERIES, Program, is_input_write, is_tensor
+from spmd_compiler.base.errors import SpmdError, source_line
+from spmd_compiler.ir.program import DISTRIBUTED, INCOMING_GRADIENT, SIZE_QUERIES, Program, is_input_write, is_tensor
 from spmd_compiler.runtime.calling import Boxed
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
 
 
 def without_data(program: Program, placed: list[Placed | None], user_results: int) -> Boxed:

@@ -18,10 +18,10 @@ from torch.distributed import DistError
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.mesh import Mesh
+from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.runtime import messages
 from spmd_compiler.runtime.checksums import digest, host_checksum, start_device_checksum
+from spmd_compiler.sharding.mesh import Mesh
 
 Facts = dict[str, str]
 

@@ -11,11 +11,11 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from spmd_compiler import ops
 from spmd_compiler.local import shards
-from spmd_compiler.local.strides import Order, dense, dense_strides
-from spmd_compiler.mesh import Placed
-from spmd_compiler.sizes import chunk
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import chunk
+from spmd_compiler.sharding.strides import Order, dense, dense_strides
 
 new_dtensor = torch.Tensor._dtensor__new__
 

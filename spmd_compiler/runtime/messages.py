@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spmd_compiler.mesh import Mesh
+from spmd_compiler.sharding.mesh import Mesh
 
 
 def host_groups(mesh: Mesh) -> list[Any]:

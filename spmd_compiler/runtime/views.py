@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.errors import SpmdError
-from spmd_compiler.mesh import Placed
+from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.runtime.boundary import shard_of
+from spmd_compiler.sharding.mesh import Placed
 
 Steps = tuple[tuple[Callable[..., Any], tuple, dict[str, Any]], ...]  # each takes the result of the last
 

@@ -2,11 +2,11 @@
 
 import collections
 
-from spmd_compiler.layout import SUM, Cut, Layout, Pending, State, chunk_cut, is_valid, whole, with_state
-from spmd_compiler.mesh import Mesh
-from spmd_compiler.program import INCOMING_GRADIENT
-from spmd_compiler.sizes import TensorType, is_data_dependent
-from spmd_compiler.solver.factoring import Option
+from spmd_compiler.ir.program import INCOMING_GRADIENT
+from spmd_compiler.rules.factoring import Option
+from spmd_compiler.sharding.layout import SUM, Cut, Layout, Pending, State, chunk_cut, is_valid, whole, with_state
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.sizes import TensorType, is_data_dependent
 from spmd_compiler.solver.vertices import Value, Vertex
 
 MOST_OPTIONS = 8

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from spmd_compiler.cost import CostModel
-from spmd_compiler.layout import Cut, Layout, cuts
-from spmd_compiler.program import Program, is_getitem, is_view, repeats
-from spmd_compiler.routes import route
-from spmd_compiler.sizes import TensorType
+from spmd_compiler.cost.collectives import CostModel
+from spmd_compiler.cost.compute import compute_time, exchanged_bytes
+from spmd_compiler.ir.program import Program, is_getitem, is_view, repeats
+from spmd_compiler.rules.factoring import Strategy
+from spmd_compiler.sharding.layout import Cut, Layout, cuts
+from spmd_compiler.sharding.routes import route
+from spmd_compiler.sharding.sizes import TensorType
 from spmd_compiler.solver import roles
-from spmd_compiler.solver.compute import compute_time, exchanged_bytes
 from spmd_compiler.solver.elimination import Problem
-from spmd_compiler.solver.factoring import Strategy
 from spmd_compiler.solver.vertices import Value, Vertex
 
 IMPOSSIBLE = 1e6  # seconds

@@ -2,10 +2,10 @@
 
 import torch
 
-from spmd_compiler.layout import cuts
-from spmd_compiler.mesh import Placed
-from spmd_compiler.program import PARAMETER, PLACED, Program, is_backward, is_input_write, is_view
-from spmd_compiler.sizes import product
+from spmd_compiler.ir.program import PARAMETER, PLACED, Program, is_backward, is_input_write, is_view
+from spmd_compiler.sharding.layout import cuts
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import product
 from spmd_compiler.solver.vertices import Value, Vertex
 
 

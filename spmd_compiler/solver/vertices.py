@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler import ops
-from spmd_compiler.errors import SpmdError, source_line
-from spmd_compiler.layout import FIRST, Layout, whole
-from spmd_compiler.mesh import Placed
-from spmd_compiler.program import (
+from spmd_compiler.base.errors import SpmdError, source_line
+from spmd_compiler.ir.program import (
     DEMANDS,
     DISTRIBUTED,
     LAYER,
@@ -27,9 +24,12 @@ from spmd_compiler.program import (
     results,
 )
 from spmd_compiler.rules import rule_of
+from spmd_compiler.rules.factoring import Factoring, Strategy
 from spmd_compiler.rules.notation import Rule
-from spmd_compiler.sizes import TensorType
-from spmd_compiler.solver.factoring import Factoring, Strategy
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.layout import FIRST, Layout, whole
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.sizes import TensorType
 
 _IDENTITY = Rule(["..."], ["..."], linear=(0,))
 

@@ -1,0 +1,130 @@
+"""Matches a module's tensors with stored ones, for `weights=`. Neither side may have any left over unnoticed."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler.api.names import names_by_tensor, owner_of, uncompiled
+from spmd_compiler.api.tensor_files import DistributedTensors, open_tensors
+from spmd_compiler.api.tensors import empty, have_equal_shards
+from spmd_compiler.base.errors import LIBRARIES, SpmdError
+from spmd_compiler.base.options import suggestion
+from spmd_compiler.sharding.mesh import Placed
+
+# Constants that older releases of Hugging Face's models stored, and that are now computed.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"(attn|attention)\.(masked_)?bias$", r"\.causal_mask$")
+
+
+class Weights:
+    """`keys` says under which names each of a module's tensors is stored. Opening reads no data."""
+
+    def __init__(self, path: str | os.PathLike, module: nn.Module) -> None:
+        self.path = Path(path).expanduser()
+        self.module = getattr(module, "_orig_mod", module)
+        self.source = open_tensors(self.path)
+        self.names = names_by_tensor(self.module)
+        base = getattr(module, "base_model_prefix", "") + "."  # Hugging Face saves a model with or without its head
+        self.base = base if hasattr(self.module, base[:-1]) else ""
+        spellings = [(added, dropped) for added in ("", "model.", base, "model." + base) for dropped in ("", self.base)]
+        self.added, self.dropped = max(spellings, key=lambda spelling: len(self._match(*spelling)))
+        self.keys = self._match(self.added, self.dropped)
+        if not self.keys:
+            raise SpmdError(f"{self.path} holds none of this model's tensors")
+        for x, keys in self.keys.items():
+            for key in keys:
+                self._check_entry(key, x)
+        self._check_missing()
+        self._check_unused()
+
+    def read(self, shards: Mapping[Tensor, DTensor]) -> None:
+        self.source.read({self.keys[x][0]: shard for x, shard in shards.items()})
+        for x, shard in shards.items():
+            first, *others = self.keys[x]
+            for key in others:
+                twin = empty(shard.shape, shard.dtype, Placed.of(shard))
+                self.source.read({key: twin})
+                if not have_equal_shards(shard, twin):
+                    raise SpmdError(f"{first} and {key} differ in {self.path}, but are tied in the model. Untie them.")
+
+    def _match(self, added: str, dropped: str) -> dict[Tensor, list[str]]:
+        matches = {}
+        for x, names in self.names.items():
+            spelled = (added + uncompiled(name).removeprefix(dropped) for name in names)
+            if keys := [key for key in spelled if key in self.source.entries]:
+                matches[x] = keys
+        return matches
+
+    def _check_entry(self, key: str, x: Tensor) -> None:
+        entry = self.source.entries[key]
+        if entry.is_integer and isinstance(x, nn.Parameter) and x.is_floating_point():
+            raise SpmdError(f"{key} is quantised to integers in {self.path}. Use weights that are not, or float8 ones.")
+        if entry.shape != list(x.shape):
+            raise SpmdError(f"{key} has the shape {entry.shape} in {self.path}, but {list(x.shape)} in the model")
+
+    def _check_missing(self) -> None:
+        on_meta = any(x.is_meta for x in self.module.parameters())
+        heads = []
+        for x, names in self.names.items():
+            is_new_layer = on_meta and not x.is_meta
+            if x in self.keys or is_new_layer or self._is_optional(names[0], x):
+                continue
+            if x.is_meta or not self._may_be_new_head(names[0]):
+                nearest = suggestion(names[0], list(self.source.entries)) or "."
+                raise SpmdError(
+                    f"{self.path} has no tensor for {names[0]}{nearest} (To add a new layer, build the "
+                    "model on the meta device and that layer off it. Register a computed buffer as not persistent.)"
+                )
+            heads.append(names[0])
+        if heads:
+            _warn(f"{self.path} has no tensors for these, which keep their initial values", heads)
+
+    def _is_optional(self, name: str, x: Tensor) -> bool:
+        attribute = name.rpartition(".")[2]
+        is_computed = attribute in owner_of(self.module, name)._non_persistent_buffers_set
+        is_waived = _matches(name, getattr(self.module, "_keys_to_ignore_on_load_missing", None))
+        if isinstance(x, nn.Parameter):
+            return is_waived and not x.is_meta
+        return is_computed or is_waived or attribute == "num_batches_tracked"
+
+    def _may_be_new_head(self, name: str) -> bool:
+        """The head of a language model is new only beside a checkpoint that has no head at all."""
+        if name.startswith(self.base):
+            return False
+        return bool(self.dropped) or owner_of(self.module, name) is not self.module.get_output_embeddings()
+
+    def _check_unused(self) -> None:
+        used = {key for keys in self.keys.values() for key in keys}
+        waived = [*_OBSOLETE, *(getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        unused = [key for key in self.source.entries if key not in used and not _matches(key, waived)]
+        if isinstance(self.source, DistributedTensors):  # the others are an optimizer's, say
+            unused = [key for key in unused if key.startswith(self.added)]
+        for key in unused:
+            if key.startswith(self.added) and self._would_change_the_model(self.dropped + key.removeprefix(self.added)):
+                raise SpmdError(
+                    f"{self.path} holds {key}, for which the model has no place. "
+                    "Build the model with the configuration that the weights were saved with."
+                )
+        if unused:
+            _warn(f"the model has no use for these tensors in {self.path}", unused)
+
+    def _would_change_the_model(self, name: str) -> bool:
+        """It belongs to a layer that the model has, or to the inside of its trunk. A whole head may be left out."""
+        modules = {uncompiled(path + "."): each for path, each in self.module.named_modules(remove_duplicate=False)}
+        path = max((path for path in modules if name.startswith(path)), key=len, default="")
+        owner = modules[path] if path else self.module
+        is_inside_trunk = path.startswith(self.base) and path != self.base
+        return "." not in name.removeprefix(path) or is_inside_trunk or isinstance(owner, nn.Sequential | nn.ModuleList)
+
+
+def _matches(name: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def _warn(message: str, names: list[str]) -> None:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    warnings.warn(f"{message}: {', '.join(names[:4])}{more}", skip_file_prefixes=LIBRARIES, stacklevel=2)

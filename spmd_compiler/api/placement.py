@@ -1,0 +1,72 @@
+"""Putting tensors on a mesh."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils import _pytree as pytree
+
+from spmd_compiler.base.errors import SpmdError, calling_line
+from spmd_compiler.runtime.agreement import require_agreement
+from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, parse_placements
+
+
+def constrain(x: torch.Tensor, layout: LayoutArgument) -> torch.Tensor:
+    """Pins the layout of `x` at this point. A plain tensor passes through, so the program still runs on one device."""
+    if not isinstance(x, DTensor):
+        return x
+    return x.redistribute(placements=parse_placements(layout, x.device_mesh, x.ndim))
+
+
+def shard_batch(batch: Any, mesh: DeviceMesh, layout: LayoutArgument | None = None) -> Any:
+    """Joins the batches that the ranks hold into DTensors, in any nest of sequences, mappings and dataclasses.
+
+    By default the rows are joined over every mesh dimension. Ranks that `layout` replicates must hold the same batch.
+    """
+    layout = [Shard(0)] * mesh.ndim if layout is None else layout
+    tensors: dict[str, torch.Tensor] = {}
+    _map_tensors(tensors.setdefault, batch, "batch")
+    rows = {name: x for name, x in tensors.items() if x.ndim}
+    axes = Mesh(mesh)
+    try:
+        placements = {name: parse_placements(layout, mesh, x.ndim) for name, x in rows.items()}
+        problem = next((f"{name} is a DTensor already" for name, x in rows.items() if isinstance(x, DTensor)), None)
+    except SpmdError as error:
+        placements, problem = {}, str(error)
+    facts = {
+        "the shapes of the batch": str([list(x.shape) for x in tensors.values()]),
+        "the keys and dtypes of the batch": str({name: x.dtype for name, x in tensors.items()}),
+        "the layout": problem or str(list(placements.values())),
+    }
+    replicating = [axis for axis, p in enumerate(next(iter(placements.values()), ())) if p.is_replicate()]
+    replicas = {f"the rows of {name}": x for name, x in rows.items()} if replicating and not problem else {}
+    require_agreement(axes, facts, f"shard_batch at {calling_line()}", replicas, replicating)
+    if problem:
+        raise SpmdError(f"shard_batch at {calling_line()}: {problem}")
+    return _map_tensors(lambda name, x: DTensor.from_local(x, mesh, placements[name]) if x.ndim else x, batch, "batch")
+
+
+def _map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, name: str) -> Any:
+    """A copy of `value` in the same types. pytree does not know a BatchEncoding, or a dataclass."""
+
+    def mapped(path: Any, leaf: Any) -> Any:
+        here = name + pytree.keystr(path)
+        if isinstance(leaf, torch.Tensor):
+            return function(here, leaf)
+        if isinstance(leaf, MutableMapping):
+            result = copy.copy(leaf)
+            result.update(_map_tensors(function, dict(leaf), here))
+            return result
+        if isinstance(leaf, SimpleNamespace) or (dataclasses.is_dataclass(leaf) and not isinstance(leaf, type)):
+            record: Any = copy.copy(leaf)
+            for field in list(vars(record)) if hasattr(record, "__dict__") else record.__slots__:
+                object.__setattr__(record, field, _map_tensors(function, getattr(leaf, field), f"{here}.{field}"))
+            return record
+        return leaf
+
+    return pytree.tree_map_with_path(mapped, value)

@@ -1,0 +1,52 @@
+"""Makes DTensors and their shards outside compiled code."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from spmd_compiler.sharding.mesh import Mesh, Placed
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, placed: Placed) -> DTensor:
+    with torch.no_grad():
+        return dtensor.empty(shape, dtype=dtype, device_mesh=placed.mesh, placements=placed.placements)
+
+
+def local(x: Tensor) -> Tensor:
+    return x.to_local() if isinstance(x, DTensor) else x
+
+
+def have_equal_shards(x: Tensor, y: Tensor) -> bool:
+    return torch.equal(as_bytes(local(x)), as_bytes(local(y)))
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    return x.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
+
+
+def cut(whole: Tensor, placed: Placed) -> DTensor:
+    """Of a tensor that every rank has. No rank communicates."""
+    return dtensor.distribute_tensor(whole, placed.mesh, placed.placements, src_data_rank=None)
+
+
+def from_first_rank(x: Tensor, placed: Placed) -> DTensor:
+    return dtensor.distribute_tensor(x.detach().to_dense(), placed.mesh, placed.placements)
+
+
+def whole_from_first_rank(x: Tensor, device_mesh: DeviceMesh) -> Tensor:
+    """A plain tensor on the mesh's device."""
+    mesh = Mesh(device_mesh)
+    if not (mesh.has_this_rank and x.numel()):
+        return x.to(device_mesh.device_type)
+    if x.layout == torch.strided:  # as bytes, since the backends send only some dtypes
+        received = from_first_rank(as_bytes(x).clone(), Placed.replicated(device_mesh))
+        return received.to_local().view(x.dtype).view(x.shape)
+    box = [x.cpu()]  # the ranks' sparse tensors need not be of one size
+    for axis, group in enumerate(mesh.groups):
+        dist.broadcast_object_list(box, group=group, group_src=mesh.group_ranks(axis)[0])
+    return box[0].to(device_mesh.device_type)

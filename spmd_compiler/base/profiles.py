@@ -1,0 +1,88 @@
+"""What the hardware costs. Profiles are fixed data, so that every rank reaches the same plan."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+from spmd_compiler.base import stored
+from spmd_compiler.base.errors import SpmdError
+
+MiB = 1 << 20
+
+
+def _check_numbers(record: Any) -> None:
+    for field in dataclasses.fields(record):
+        value, least = getattr(record, field.name), 0 if field.name.endswith(("_bytes", "latency")) else math.ulp(0)
+        accepted = {float: (int, float), int: (int,), bool: (bool,)}.get(field.type, (Link,))  # type: ignore[arg-type]
+        if type(value) not in accepted or (field.type in (int, float) and not least <= value < math.inf):
+            raise ValueError(f"{field.name} cannot be {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    latency: float  # seconds for a collective of two ranks
+    bandwidth: float  # bytes per second that one rank can send
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    flops: float  # per second and rank, in float32
+    half_flops: float  # the same in 16-bit types
+    memory_bandwidth: float  # bytes per second
+    inside_node: Link
+    between_nodes: Link
+    ranks_per_node: int
+    native_collectives: bool  # False: build them from all-to-all, which is faster on gloo
+    bucket_bytes: int
+    keep_gathered_bytes: int
+
+    def __post_init__(self) -> None:
+        _check_numbers(self)
+
+    def link(self, ranks: int, span: int, ring: bool) -> Link:
+        """For groups of `ranks` that each reach over `span` consecutive ranks.
+
+        The ranks of a ring that share a node pool their network cards. In an all-to-all each has only its own.
+        """
+        rounds = max(math.log2(ranks), 1)
+        if span <= self.ranks_per_node:
+            return Link(self.inside_node.latency * rounds, self.inside_node.bandwidth)
+        together = max(self.ranks_per_node * (ranks - 1) // (span - 1), 1) if ring and self.native_collectives else 1
+        pooled = min(
+            self.between_nodes.bandwidth * together, max(self.inside_node.bandwidth, self.between_nodes.bandwidth)
+        )
+        return Link(self.between_nodes.latency * rounds, pooled)
+
+    def save(self, path: str | os.PathLike) -> None:
+        stored.write(path, "profile", dataclasses.asdict(self))
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> Profile:
+        links: dict[str, Any] = {name: Link(**fields[name]) for name in ("inside_node", "between_nodes")}
+        return Profile(**fields | links)
+
+
+PROFILES = {
+    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
+    "a100": Profile(19.5e12, 312e12, 2.039e12, Link(1e-5, 300e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
+    "h100": Profile(67e12, 989e12, 3.35e12, Link(1e-5, 450e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
+    "b200": Profile(80e12, 2250e12, 8e12, Link(1e-5, 900e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
+}
+
+ProfileArgument = str | os.PathLike | Profile
+
+
+def find_profile(given: ProfileArgument | None, device_type: str) -> Profile:
+    """By its name, or from a file that `spmd-compiler calibrate` wrote."""
+    if isinstance(given, Profile):
+        return given
+    if (name := str(given or ("cpu" if device_type == "cpu" else "h100"))) in PROFILES:
+        return PROFILES[name]
+    if not os.path.exists(os.path.expanduser(name)):
+        raise SpmdError(f"the profile {name!r} is neither a file nor one of {', '.join(PROFILES)}")
+    with stored.reading(name, "profile") as fields:
+        return Profile.from_dict(fields)

@@ -1,0 +1,75 @@
+"""Predicted time and traffic."""
+
+import functools
+import math
+
+from spmd_compiler.base.profiles import Profile
+from spmd_compiler.sharding.layout import Cut, Layout, local_shape
+from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.routes import Move, Step, route
+from spmd_compiler.sharding.runs import missing, runs_of, sample_ranks
+from spmd_compiler.sharding.sizes import Symbols, TensorType
+
+BUCKETED_LATENCY = 0.03  # the share of a collective's latency that a value pays when it travels in a bucket
+LOCAL_STEP = 1e-8  # seconds; breaks ties in favour of leaving a value as it is
+
+
+class CostModel:
+    def __init__(self, mesh: Mesh, profile: Profile, symbols: Symbols) -> None:
+        self.ranks, self.profile, self.estimate = mesh.ranks, profile, functools.cache(symbols.estimate)
+        self.links = [profile.link(ranks, mesh.span(axis), ring=True) for axis, ranks in enumerate(mesh.ranks)]
+        self.direct = [profile.link(ranks, mesh.span(axis), ring=False) for axis, ranks in enumerate(mesh.ranks)]
+        self.local_bytes = functools.cache(self._local_bytes)
+        self.reshard_time = functools.cache(self._reshard_time)
+
+    def _local_bytes(self, tensor: TensorType, layout: Layout) -> int:
+        return math.prod(map(self.estimate, local_shape(tensor.shape, layout, self.ranks))) * tensor.dtype.itemsize
+
+    def sent_bytes(self, tensor: TensorType, step: Step) -> int:
+        """What one rank sends."""
+        ranks, held = self.ranks[step.axis], self.local_bytes(tensor, step.source)
+        match step.move:
+            case Move.ALL_GATHER:
+                return held * (ranks - 1)
+            case Move.ALL_REDUCE:
+                return 2 * held * (ranks - 1) // ranks
+            case Move.REDUCE_SCATTER | Move.ALL_TO_ALL:
+                return held * (ranks - 1) // ranks
+            case Move.RECUT:
+                source, target = step.source[step.axis], step.target[step.axis]
+                assert isinstance(source, Cut) and isinstance(target, Cut)
+                extent = tensor.shape[source.dim]
+                rows = max(
+                    missing(extent, runs_of(extent, source, ranks, rank), runs_of(extent, target, ranks, rank))
+                    for rank in sample_ranks(ranks)
+                )
+                return rows * self.row_bytes(tensor, step.source, source.dim)
+        return 0
+
+    def row_bytes(self, tensor: TensorType, layout: Layout, dim: int) -> int:
+        """The local bytes at one position of `dim`."""
+        rows = self.estimate(local_shape(tensor.shape, layout, self.ranks)[dim])
+        return self.local_bytes(tensor, layout) // max(rows, 1)
+
+    def message_time(self, axis: int, sent_bytes: float) -> float:
+        return self.direct[axis].latency + sent_bytes / self.direct[axis].bandwidth
+
+    def transfer_time(self, tensor: TensorType, step: Step) -> float:
+        """Packing, sending and unpacking, without the latency."""
+        link = (self.direct if step.move in (Move.ALL_TO_ALL, Move.RECUT) else self.links)[step.axis]
+        copies = self.local_bytes(tensor, step.source) + self.local_bytes(tensor, step.target)
+        return self.sent_bytes(tensor, step) / link.bandwidth + self.memory_time(copies)
+
+    def step_time(self, tensor: TensorType, step: Step, bucketed: bool = False) -> float:
+        if not step.move.communicates:
+            return LOCAL_STEP
+        return self.links[step.axis].latency * (BUCKETED_LATENCY if bucketed else 1) + self.transfer_time(tensor, step)
+
+    def _reshard_time(self, tensor: TensorType, source: Layout, target: Layout, bucketed: frozenset[int]) -> float:
+        return sum(self.step_time(tensor, step, step.axis in bucketed) for step in route(tensor.shape, source, target))
+
+    def memory_time(self, touched_bytes: float) -> float:
+        return touched_bytes / self.profile.memory_bandwidth
+
+    def arithmetic_time(self, flops: float, itemsize: int) -> float:
+        return flops / (self.profile.half_flops if itemsize <= 2 else self.profile.flops)

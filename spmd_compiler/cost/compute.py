@@ -1,0 +1,52 @@
+"""The predicted time of one op under a strategy."""
+
+import math
+
+from spmd_compiler.cost.collectives import CostModel
+from spmd_compiler.rules.factoring import Factoring, Strategy
+from spmd_compiler.sharding.layout import whole
+
+FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
+
+
+def compute_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
+    if not (factoring := strategy.factoring) or is_view:
+        return 0.0
+    layouts = strategy.operands + strategy.results
+    touched = sum(cost.local_bytes(x, layout) for x, layout in zip(factoring.tensors, layouts, strict=True) if x)
+    time = cost.memory_time(FUSED_TRAFFIC * touched)
+    if factoring.rule.contraction and (first := factoring.tensors[0]):
+        time += cost.arithmetic_time(_flops(cost, factoring, strategy) * factoring.rule.density, first.dtype.itemsize)
+    return time
+
+
+def exchanged_bytes(cost: CostModel, strategy: Strategy) -> dict[int, int]:
+    """What an op that communicates by itself receives, by mesh axis."""
+    sent, layouts = {}, strategy.operands + strategy.results
+    for axis in strategy.exchanging_axes:
+        factoring, cut = strategy.factoring, strategy.options[axis].cut
+        assert factoring and cut
+        index = next(i for i, spans in enumerate(factoring.spans) if cut.label in spans)
+        tensor, dim = factoring.tensors[index], factoring.spans[index][cut.label].dim
+        assert tensor
+        if rows := cost.estimate(factoring.rule.exchanged[cut.label](cost.ranks[axis])):
+            sent[axis] = rows * cost.row_bytes(tensor, layouts[index], dim)
+    return sent
+
+
+def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
+    """Unlabelled dims, such as a kernel's or a head's width, count through the operand that has the most."""
+    sizes = {label: cost.estimate(span.size) for spans in factoring.spans for label, span in spans.items()}
+    unlabelled = max(
+        cost.local_bytes(x, whole(cost.ranks))
+        / x.dtype.itemsize
+        / max(math.prod(cost.estimate(span.size) for span in spans.values()), 1)
+        for x, spans in zip(factoring.tensors, factoring.spans, strict=True)
+        if x
+    )
+    share = 1.0
+    for ranks, option in zip(cost.ranks, strategy.options, strict=True):
+        if option.cut:
+            size = max(cost.estimate(option.cut.size or sizes[option.cut.label]), 1)
+            share *= math.ceil(size / ranks) / size
+    return 2 * math.prod(sizes.values()) * unlabelled * share

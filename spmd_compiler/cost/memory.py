@@ -1,0 +1,188 @@
+"""One rank's memory over a scheduled graph. It follows Inductor in what is stored and what is fused away."""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from spmd_compiler.ir.program import (
+    BUCKET,
+    LAYER,
+    PARAMETER,
+    STEP,
+    STORED,
+    STRATEGY,
+    UPDATED_LIKE,
+    Program,
+    communicates,
+    is_backward,
+    is_getitem,
+    is_heavy,
+    is_input_write,
+    is_tensor,
+    is_view,
+    repeats,
+    start_bucket,
+)
+from spmd_compiler.sharding import ops
+from spmd_compiler.sharding.routes import Move
+
+aten = torch.ops.aten
+
+WEIGHTS, STATE, ACTIVATIONS = "weights", "optimizer state and inputs", "activations"
+TEMPORARIES, IN_FLIGHT = "gradients and temporaries", "buffers in flight"
+KINDS = (WEIGHTS, STATE, ACTIVATIONS, TEMPORARIES, IN_FLIGHT)
+
+MOST_FUSED_READS = 4  # Inductor stores a value with several readers once it reads more buffers than this
+_STORED_ON_CPU = {aten.exp.default, aten.sigmoid.default}  # there it also stores what is dear to compute again
+_KERNELS = {aten.index_put, aten.scatter, aten.scatter_add, aten.sort, aten.topk, aten.cumsum, aten.cat}
+
+Usage = dict[str, int]  # bytes by kind
+
+
+class _Buffer(NamedTuple):
+    size: int
+    kind: str
+    first: int  # positions in the graph
+    last: int
+    node: fx.Node
+
+
+def usage_by_node(program: Program) -> list[Usage]:
+    nodes = list(program.graph.nodes)
+    changes = {kind: [0] * (len(nodes) + 1) for kind in KINDS}
+    buffers = _buffers(program, nodes)
+    for size, kind, first, last, _ in buffers + _other_layers(nodes, buffers):
+        changes[kind][first] += size
+        changes[kind][last + 1] -= size
+    columns = [list(itertools.accumulate(changes[kind]))[:-1] for kind in KINDS]
+    return [dict(zip(KINDS, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def local_bytes(program: Program, node: fx.Node) -> int:
+    return program.cost.local_bytes(program.type_of(node), program.layout_of(node)) if is_tensor(node) else 0
+
+
+def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
+    reads: dict[fx.Node, frozenset[fx.Node]] = {}  # the stored values that reading a node touches
+    dear: set[fx.Node] = set()
+    last_use: dict[fx.Node, int] = {}
+    stored: dict[fx.Node, tuple[int, int]] = {}  # the size of each, and the position from which it counts
+    on_cpu = not program.options.profile.native_collectives
+    for position, node in enumerate(nodes):
+        touched = frozenset().union(*(reads[x] for x in node.all_input_nodes))
+        if communicates(node) and node.args[0].meta[BUCKET][0].native is None:
+            touched |= reads[node.args[0].args[0][node.args[1]]]  # a rank's own part is not sent
+        if (on_cpu and node.target in _STORED_ON_CPU) or dear.intersection(node.all_input_nodes):
+            dear.add(node)
+        if _is_stored(program, node, len(touched) > MOST_FUSED_READS or node in dear):
+            in_place = _is_elementwise(node) and any(
+                stored[x][0] == local_bytes(program, node) and x.op != "placeholder" for x in touched
+            )
+            stored[node] = (_size(program, node), position + in_place)
+            last_use |= dict.fromkeys([*touched, node], position)
+            reads[node] = frozenset([node])
+            dear.discard(node)
+        else:
+            reads[node] = touched
+    return [
+        _Buffer(size * repeats(node), WEIGHTS if node.meta.get(PARAMETER) else STATE, 0, len(nodes) - 1, node)
+        if node.op == "placeholder"
+        else _Buffer(size, _kind(node), min(first, last_use[node] + 1), last_use[node], node)
+        for node, (size, first) in stored.items()
+    ]
+
+
+def _is_stored(program: Program, node: fx.Node, costly: bool) -> bool:
+    if _is_alias(node) and node.target is not ops.seam:
+        return False
+    if communicates(node):  # a sum is fused into its readers
+        return not _goes_into_an_input(program, node) and (
+            node.meta[STORED]
+            or node.meta[STEP].move not in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+            or _is_needed(node, costly)
+        )
+    return not _is_elementwise(node) or _is_needed(node, costly)
+
+
+def _goes_into_an_input(program: Program, node: fx.Node) -> bool:
+    """Straight from its bucket, as an updated weight does."""
+    channel = node.args[0].meta[BUCKET][0]
+    return all(map(is_input_write, node.users)) and (bool(channel.native) or program.mesh.ranks[channel.axis] == 2)
+
+
+def _is_needed(node: fx.Node, costly: bool) -> bool:
+    readers = _readers(node)
+    if any(map(is_input_write, readers)):
+        return False
+    needs_buffer = any(reader.op == "output" or reader.target is ops.seam or _is_kernel(reader) for reader in readers)
+    return needs_buffer or (costly and len(readers) > 1)
+
+
+def _is_alias(node: fx.Node) -> bool:
+    is_slice = node.target is ops.reshard and not node.meta[STEP].move.communicates
+    return is_slice or (is_view(node) and not is_getitem(node))
+
+
+def _is_kernel(node: fx.Node) -> bool:
+    """It reads its operands from memory."""
+    unfused = STRATEGY in node.meta and node.op == "call_function" and node.meta[STRATEGY].factoring is None
+    return is_heavy(node) or (unfused and not is_input_write(node) and node.target is not ops.constrain)
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    if node.op != "call_function" or not is_tensor(node) or STRATEGY not in node.meta or is_input_write(node):
+        return False
+    reduces = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.amax, aten.amin, aten.any, aten.argmax)
+    own_kernel = getattr(node.target, "overloadpacket", None) in _KERNELS
+    return not (reduces or own_kernel or _is_kernel(node) or is_getitem(node) or node.target is ops.seam)
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    return [
+        reader
+        for user in node.users
+        for reader in (_readers(user) if _is_alias(user) and user.target is not ops.seam else [user])
+    ]
+
+
+def _size(program: Program, node: fx.Node) -> int:
+    if node.target is not start_bucket:
+        return 0 if is_input_write(node) else local_bytes(program, node)
+    channel, steps = node.meta[BUCKET]
+    tensors = [program.type_of(source) for source in node.args[0]]
+    if channel.native is None:
+        return 2 * sum(map(program.cost.sent_bytes, tensors, steps, strict=True))
+    sizes = [program.cost.local_bytes(x, layout) for x, step in zip(tensors, steps, strict=True) for layout in step[2:]]
+    return sum(sizes) // (2 if channel.native is Move.ALL_REDUCE else 1)  # which works in place
+
+
+def _kind(node: fx.Node) -> str:
+    if node.target is start_bucket:
+        return IN_FLIGHT
+    return TEMPORARIES if is_backward(node) else ACTIVATIONS
+
+
+def _other_layers(nodes: list[fx.Node], buffers: list[_Buffer]) -> list[_Buffer]:
+    """Where one layer stands for many: what the others have saved, or else the gradients that they have left."""
+    seams = collections.defaultdict(list)
+    for position, node in enumerate(nodes):
+        if node.target is ops.seam:
+            seams[node.meta[LAYER]].append(position)
+    extra = []
+    for layer, positions in seams.items():
+        own = [buffer for buffer in buffers if buffer.node.meta.get(LAYER) == layer and buffer.kind != IN_FLIGHT]
+        turn = [
+            p for p, node in enumerate(nodes) if is_backward(node) and is_heavy(node) and node.meta.get(LAYER) == layer
+        ]
+        if not turn:
+            continue
+        others, end = repeats(nodes[positions[0]]) - 1, positions[1]
+        saved = others * sum(b.size for b in own if b.node.op != "placeholder" and b.first <= end < turn[0] <= b.last)
+        gradients = others * sum(b.size // (others + 1) for b in own if b.node.meta.get(UPDATED_LIKE)) // 2
+        switch = turn[-1] if saved > gradients else turn[0] - 1
+        extra.append(_Buffer(saved, ACTIVATIONS, positions[0], switch, nodes[end]))
+        extra.append(_Buffer(gradients, TEMPORARIES, switch + 1, len(nodes) - 1, nodes[end]))
+    return extra

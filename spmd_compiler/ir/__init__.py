@@ -1,0 +1,1 @@
+"""The `Program` that the passes work on."""

@@ -1,0 +1,1 @@
+"""How a tensor lies on a mesh, and the ways from one layout to another."""

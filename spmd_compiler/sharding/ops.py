@@ -1,0 +1,105 @@
+"""The ops that carry layouts through Dynamo and AOTAutograd. They name a `Placed` by its index in a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.sharding.mesh import Placed
+
+FREE = -1  # in place of an index: the solver chooses
+
+_table: list[Placed] = []
+
+_library = torch.library.Library("spmd", "DEF")
+_library.define("constrain(Tensor x, int placed, int grad_placed) -> Tensor")
+_library.define("to_local(Tensor x, int placed, int grad_placed) -> Tensor")
+_library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_placed) -> Tensor")
+_library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
+_library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
+_library.define("suffix_sum(Tensor x, int dim) -> Tensor")
+_library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
+_library.define("seam(Tensor x) -> Tensor")  # where a value enters or leaves a layer that stands for many
+_library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
+
+constrain = torch.ops.spmd.constrain.default
+to_local = torch.ops.spmd.to_local.default
+from_local = torch.ops.spmd.from_local.default
+reshard = torch.ops.spmd.reshard.default
+random = torch.ops.spmd.random.default
+suffix_sum = torch.ops.spmd.suffix_sum.default
+grouped_in_blocks = torch.ops.spmd.grouped_in_blocks.default
+seam = torch.ops.spmd.seam.default
+# A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
+# model share their kernels, and the fusion search does not pair up all the readers of a bucket.
+pieces = torch.ops.spmd.pieces.default
+
+
+def index_of(placed: Placed) -> int:
+    # Meshes are compared by identity: an equal mesh of a later process group has other groups.
+    for index, known in enumerate(_table):
+        if known.mesh is placed.mesh and known.placements == placed.placements:
+            return index
+    _table.append(placed)
+    return len(_table) - 1
+
+
+def placed_at(index: int) -> Placed:
+    return _table[index]
+
+
+def shard_shape(shape: Sequence[Any], placed: Placed) -> list[Any]:
+    """The shape of this rank's local tensor in a DTensor, which has no padding."""
+    shape, coordinate = list(shape), placed.mesh.get_coordinate() or [0] * placed.mesh.ndim
+    for ranks, rank, placement in zip(placed.mesh.shape, coordinate, placed.placements, strict=True):
+        if isinstance(placement, Shard | _StridedShard):
+            size, blocks = shape[placement.dim], getattr(placement, "split_factor", 1)
+            shape[placement.dim] = sum(_chunk_size(_chunk_size(size, blocks, b), ranks, rank) for b in range(blocks))
+    return shape
+
+
+def _chunk_size(size: Any, count: int, index: int) -> Any:
+    """Guards only on whether `size` divides, which is the same on every rank."""
+    if guard_or_false(size % count == 0):
+        return size // count
+    full = (size + count - 1) // count
+    return torch.sym_min(full * (index + 1), size) - torch.sym_min(full * index, size)
+
+
+def _refuse_inside_control_flow(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    raise SpmdError("to_local, from_local and full_tensor cannot be used inside the branches of control-flow operators")
+
+
+torch.library.register_fake(constrain, lambda x, *_: torch.empty_like(x))
+torch.library.register_fake(reshard, lambda x, _: torch.empty_like(x))
+torch.library.register_fake(suffix_sum, lambda x, _: x.new_empty(x.shape))
+torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_shape(x.shape, placed_at(placed))))
+torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
+torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
+_library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
+_library.impl("seam", lambda x: x.clone(), "CompositeExplicitAutograd")
+torch.library.register_autograd(seam, lambda ctx, grad: seam(grad))
+for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these
+    _library.impl("constrain", lambda x, *_: x.clone(), _device)
+    _library.impl("to_local", _refuse_inside_control_flow, _device)
+    _library.impl("from_local", _refuse_inside_control_flow, _device)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
+    ctx.shape, ctx.placed = inputs[0].shape, (inputs[-1], inputs[-2])
+
+
+def _constrain_backward(ctx: Any, grad: torch.Tensor) -> tuple:
+    return grad if ctx.placed[0] == FREE else constrain(grad, *ctx.placed), None, None
+
+
+for _op, _backward in (
+    (constrain, _constrain_backward),
+    (to_local, lambda ctx, grad: (from_local(grad, ctx.shape, *ctx.placed), None, None)),
+    (from_local, lambda ctx, grad: (to_local(grad, *ctx.placed), None, None, None)),
+):
+    torch.library.register_autograd(_op, _backward, setup_context=_keep_for_backward)
