@@ -1,10 +1,13 @@
 import math
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+os.environ["SPMD_VERIFY"] = "1"
 
 
 @pytest.fixture

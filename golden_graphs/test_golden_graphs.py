@@ -9,7 +9,7 @@ from torch.distributed.tensor import distribute_tensor
 
 from golden_graphs.layers import LAYERS, arguments
 from golden_graphs.steps import STEPS, whole_step
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.ir.printing import format_local, format_program
 from tests.compare import check
 from tests.ranks import run
@@ -31,16 +31,16 @@ def placed(layer, mesh):
 
 
 def printed(graph):
-    program = graph.local.program
+    program = graph.program
     guards = "".join(f"guard {guard.expr}\n" for guard in program.fake_mode.shape_env.guards)
-    return format_program(program), format_local(graph.local.module.graph, program.mesh) + guards
+    return format_program(program), format_local(graph.executable.module.graph, program.mesh) + guards
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_graphs(fake_mesh, name):
     layer = LAYERS[name]
     inputs = placed(layer, fake_mesh(**layer.mesh))
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         result = torch.compile(layer.function, backend="spmd_eager", fullgraph=True, dynamic=layer.dynamic)(*inputs)
         result.backward(torch.ones_like(result))
     assert [graph.phase for graph in graphs] == ["forward", "backward"]
@@ -52,7 +52,7 @@ def test_graphs(fake_mesh, name):
 @pytest.mark.parametrize("name", STEPS)
 def test_whole_steps(fake_mesh, name):
     step, tokens = whole_step(STEPS[name], fake_mesh(**STEPS[name].mesh))
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         torch.compile(step, backend="spmd_eager", fullgraph=True, options={"bucket_bytes": 1 << 16})(tokens)
     (graph,) = graphs
     assert_golden(f"whole_steps/{name}", printed(graph)[0])
@@ -62,7 +62,7 @@ def test_compiled_autograd_graph(fake_mesh):
     layer = LAYERS["data_parallel"]
     result = layer.function(*placed(layer, fake_mesh(**layer.mesh)))
     compiler = torch.compile(backend="spmd_eager", fullgraph=True, dynamic=False)
-    with reporting.watching() as graphs, torch._dynamo.compiled_autograd._enable(compiler, dynamic=False):
+    with watching() as graphs, torch._dynamo.compiled_autograd._enable(compiler, dynamic=False):
         result.backward(torch.ones_like(result))
     for stage, text in zip(("propagated", "lowered"), printed(*graphs), strict=True):
         assert_golden(f"compiled_autograd/backward.{stage}", text)

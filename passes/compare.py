@@ -1,5 +1,6 @@
 """Finds what the ranks must agree on for a planned graph to mean one single-device program."""
 
+import itertools
 import operator
 import re
 from typing import Any
@@ -8,21 +9,9 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spmd_compiler.ir.program import (
-    DEMANDS,
-    DISTRIBUTED,
-    LAYOUT,
-    NAME,
-    PLACED,
-    SIZE_QUERIES,
-    Program,
-    communicates,
-    exchanges,
-    is_input_write,
-    is_tensor,
-    is_user_collective,
-)
-from spmd_compiler.runtime.agreement import Agreement
+from spmd_compiler.ir.nodes import SIZE_QUERIES, communicates, exchanges, is_input_write, is_tensor, is_user_collective
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.runtime.checksums import digest, host_checksum
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
@@ -30,13 +19,14 @@ from spmd_compiler.sharding.mesh import Placed
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
-def agreement_of(program: Program, arguments: list[fx.Node], where: str) -> Agreement | None:
-    """`arguments` are the inputs that a call passes, in order."""
-    shared = _shared_nodes(program)
+def compare(program: Program) -> None:
+    if not (program.options.check_ranks and program.mesh.has_this_rank):
+        return
+    shared, arguments = _shared_nodes(program), [node for node in program.inputs if Notes(node).name is not None]
     plain = {at: node for at, node in enumerate(arguments) if node in shared and is_tensor(node)}
-    dtensors = {at: plain.pop(at) for at, node in list(plain.items()) if node.meta.get(PLACED)}
-    if not (program.options.check_ranks and program.mesh.has_this_rank and (plain or _concerns_others(program))):
-        return None
+    dtensors = {at: plain.pop(at) for at, node in list(plain.items()) if Notes(node).placed}
+    if not (plain or _concerns_others(program)):
+        return
     values = [node.meta.get("val") for node in shared]
     sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
     symbols = {symbol for size in sizes if isinstance(size, _SYMBOLIC) for symbol in size.node.expr.free_symbols}
@@ -50,29 +40,24 @@ def agreement_of(program: Program, arguments: list[fx.Node], where: str) -> Agre
         "the options": str((options.profile, options.memory_price, options.recompute)),
         "the program": f"{len(shared)} ops with checksum {digest(_lines(program.module, shared)):x}",
     }
-    names = [{at: node.meta[NAME] for at, node in each.items()} for each in (dtensors, plain, numbers)]
-    return Agreement(where, facts, *names)
+    names = [{at: str(Notes(node).name) for at, node in each.items()} for each in (dtensors, plain, numbers)]
+    program.agreement = Agreement(facts, *names)
 
 
 def _concerns_others(program: Program) -> bool:
     """Not if it only reads its own shards, or does sums on a loss in order to log it. One rank may do that alone."""
-    nodes, output = program.graph.nodes, program.graph.output_node()
-    if any(communicates(n) or exchanges(n) or (is_input_write(n) and n.args[0].meta.get(PLACED)) for n in nodes):
+    nodes = program.graph.nodes
+    if any(communicates(n) or exchanges(n) or (is_input_write(n) and Notes(n.args[0]).placed) for n in nodes):
         return True
-    made = [
-        node
-        for node, demand in zip(output.args[0], output.meta[DEMANDS], strict=True)
-        if demand and is_tensor(node) and node.op != "placeholder"
-    ]
-    return any(node.meta["val"].ndim or node.meta.get("partitioner_tag") == "is_backward" for node in made)
+    made = [x for x in itertools.compress(program.outputs, program.demands) if is_tensor(x) and x.op != "placeholder"]
+    return any(node.meta["val"].ndim or Notes(node).partitioner_tag == "is_backward" for node in made)
 
 
 def _shared_nodes(program: Program) -> dict[fx.Node, None]:
     """In order, the distributed nodes and all that reaches them, other than by ways that are meant for local values."""
-    output = program.graph.output_node()
-    found = {node for node, demand in zip(output.args[0], output.meta[DEMANDS], strict=True) if demand}
+    found = set(itertools.compress(program.outputs, program.demands))
     for node in reversed(program.graph.nodes):
-        if node.meta.get(DISTRIBUTED) or node in found:
+        if Notes(node).distributed or node in found:
             found.add(node)
             if node.target is ops.from_local:
                 found.update(size for size in node.args[1] if isinstance(size, fx.Node))
@@ -87,9 +72,9 @@ def _lines(module: fx.GraphModule, nodes: dict[fx.Node, None]) -> list[Any]:
 
     def line(node: fx.Node) -> Any:
         value = node.meta.get("val")
-        kind = (value.dtype, value.shape, node.meta.get(LAYOUT)) if is_tensor(node) else None
+        kind = (value.dtype, value.shape, Notes(node).layout) if is_tensor(node) else None
         if node.op == "placeholder":
-            return kind, re.sub(r"\d{9,}", "", node.meta.get(NAME, "")) if node.meta.get(PLACED) else None
+            return kind, re.sub(r"\d{9,}", "", Notes(node).name or "") if Notes(node).placed else None
         if node.op == "get_attr":
             return _constant(operator.attrgetter(node.target)(module))
         if is_user_collective(node) or node.target in SIZE_QUERIES:

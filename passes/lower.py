@@ -1,4 +1,4 @@
-"""Traces a planned graph into the graph that one rank runs: local shapes and functional collectives."""
+"""What each node of a scheduled graph does on one rank: ops on local shapes, and functional collectives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,22 +6,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.inductor_prims import force_stride_order
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from spmd_compiler.ir.program import (
-    BUCKET,
-    DISTRIBUTED,
+from spmd_compiler.ir.nodes import (
     SIZE_QUERIES,
-    STEP,
-    STORED,
-    STRATEGY,
-    Program,
-    communicates,
     is_getitem,
     is_input_write,
     is_tensor,
@@ -29,7 +19,10 @@ from spmd_compiler.ir.program import (
     regroup,
     results,
     start_bucket,
+    wait_for,
 )
+from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
+from spmd_compiler.ir.program import Program
 from spmd_compiler.local import collectives, shards
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
@@ -58,23 +51,6 @@ _STRIDED = {
 _ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks}  # they have no kernel, only their rule's local form
 
 
-def lower(
-    program: Program, inputs: Sequence[Any], finish: Callable[[Lowering], list[Any]], decompositions: dict
-) -> fx.GraphModule:
-    """`inputs` are fake local tensors and sizes. `finish` gives the local graph's results."""
-
-    def run(*arguments: Any) -> list[Any]:
-        lowering = _TracedLowering(program, arguments)
-        lowering.run(*arguments[: len(program.graph.find_nodes(op="placeholder"))], enable_io_processing=False)
-        return finish(lowering)
-
-    with program.fake_mode, torch.no_grad(), enable_python_dispatcher(), fx.traceback.preserve_node_meta():
-        local = make_fx(run, decomposition_table=decompositions)(*inputs)
-    local.graph.eliminate_dead_code()
-    local.recompile()
-    return local
-
-
 class Lowering(fx.Interpreter):
     """Runs a planned graph on one rank's shards."""
 
@@ -82,7 +58,7 @@ class Lowering(fx.Interpreter):
         super().__init__(program.module)
         self.extra_traceback = False
         self.program, self.mesh = program, program.mesh
-        self.arguments = dict(zip(program.graph.find_nodes(op="placeholder"), arguments, strict=False))
+        self.arguments = dict(zip(program.inputs, arguments, strict=False))
         self.sizes: dict[Size, Any] = {a.node.expr: a for a in arguments if isinstance(a, torch.SymInt)}
 
     def evaluate(self, size: Size) -> Any:
@@ -135,15 +111,11 @@ class Lowering(fx.Interpreter):
         node = self.node
         if target is start_bucket:
             return self._start(node, args[0])
-        if communicates(node):
+        if target is wait_for:
             x = args[0](args[1])
-            return (
-                force_stride_order(x, x.stride())
-                if node.meta[STORED] and self.program.options.inductor is not None
-                else x
-            )
+            return ops.stored(x, x.stride()) if Notes(node).stored and self.program.options.inductor is not None else x
         if target is ops.reshard:
-            return self._step(node, node.meta[STEP]).apply(args[0])
+            return self._step(node, step_of(node)).apply(args[0])
         if target is regroup:
             return args[0].reshape(self.tile(node).shape)
         if target is ops.constrain:
@@ -157,13 +129,13 @@ class Lowering(fx.Interpreter):
             destination = self.arguments[node.args[0]]
             destination.copy_(shards.trim(args[1], destination.shape) if self._is_trimmed(node.args[0]) else args[1])
             return args[0]
-        if target in SIZE_QUERIES and node.args[0].meta.get(DISTRIBUTED):
+        if target in SIZE_QUERIES and Notes(node.args[0]).distributed:
             size = self.program.symbols.size(node.meta["val"])
             discovers = is_data_dependent(size) and not size.free_symbols <= self.sizes.keys()
             return target(*args) if discovers else self.evaluate(size)
-        if is_getitem(node) or not node.meta.get(DISTRIBUTED):
+        if is_getitem(node) or not Notes(node).distributed:
             return _call(target, args, kwargs)
-        strategy = node.meta[STRATEGY]
+        strategy = strategy_of(node)
         if target in _ONLY_LOCAL or any(option.cut for option in strategy.options):
             return self._call_on_shards(node, strategy, args, kwargs)
         if strategy.factoring is None or strategy.factoring.rule.exact_strides:
@@ -172,7 +144,7 @@ class Lowering(fx.Interpreter):
 
     def _as_traced(self, x: Tensor, operand: fx.Node, target: Any) -> Tensor:
         """An op without a rule may depend on its operands' strides, which a gather does not keep."""
-        if target in _STRIDED and operand.meta.get(DISTRIBUTED):
+        if target in _STRIDED and Notes(operand).distributed:
             return shards.in_storage(x, self.program.storage_of(operand), self.evaluate)
         expanded = any(isinstance(stride, int) and stride == 0 for stride in x.stride())
         return x if expanded or x.layout is not torch.strided else dense(x, self.program.order_of(operand))
@@ -181,7 +153,7 @@ class Lowering(fx.Interpreter):
         return LocalStep(step, self.tile(node, step.source), self.program.order_of(node))
 
     def _start(self, node: fx.Node, values: list[Tensor]) -> collectives.Arrival:
-        channel, steps = node.meta[BUCKET]
+        channel, steps = bucket_of(node)
         local = [self._step(source, step) for source, step in zip(node.args[0], steps, strict=True)]
         overwrites = {member.args[1]: all(map(is_input_write, member.users)) for member in node.users}
         transfers = [step.transfer(values[index], overwrites[index]) for index, step in enumerate(local)]
@@ -213,7 +185,7 @@ class Lowering(fx.Interpreter):
         return rule.local(Site(node.target, self.mesh, tiles, made, labels), *args, **kwargs)
 
 
-class _TracedLowering(Lowering, PropagateUnbackedSymInts):
+class TracedLowering(Lowering, PropagateUnbackedSymInts):
     """Data-dependent sizes keep the symbols that they have in the global graph."""
 
 

@@ -5,9 +5,12 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from spmd_compiler.ir.program import DEMANDS, LAYOUT, PLACED, STRATEGY, Program, is_getitem, is_tensor
+from spmd_compiler.ir.nodes import is_getitem, is_tensor
+from spmd_compiler.ir.notes import Follows, Notes, strategy_of
+from spmd_compiler.ir.program import Program
 from spmd_compiler.rules.factoring import Option, Strategy
 from spmd_compiler.sharding.layout import with_state
+from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.solver.candidates import find_options
 from spmd_compiler.solver.elimination import LARGEST_TABLE, minimise
 from spmd_compiler.solver.pricing import Pricing
@@ -72,7 +75,7 @@ def _joint_size(seen: Seen) -> int:
 
 
 def _valid(program: Program, vertex: Vertex, candidates: Iterable[tuple[Option, ...]]) -> list[Strategy]:
-    intern = program.memos.get(Strategy) or program.memos.setdefault(Strategy, functools.cache(Strategy))
+    intern = program.memo(functools.cache, Strategy)
     return [strategy for options in candidates if (strategy := intern(vertex.strategy.factoring, options)).is_valid]
 
 
@@ -90,21 +93,23 @@ def record(program: Program, vertices: list[Vertex]) -> None:
     for vertex in vertices:
         node = vertex.node
         if node is not output:
-            node.meta[STRATEGY] = vertex.strategy
+            Notes(node).strategy = vertex.strategy
         if is_tensor(node) and node is not output:
             source, index = (node.args[0], node.args[1]) if is_getitem(node) else (node, 0)
-            node.meta[LAYOUT] = source.meta[STRATEGY].results[index]
+            Notes(node).layout = strategy_of(source).results[index]
     exits = [vertex for vertex in vertices if vertex.node is output]
-    output.meta[STRATEGY] = Strategy.fixed([vertex.strategy.operands[0] for vertex in exits], [], axes)
+    Notes(output).strategy = Strategy.fixed([vertex.strategy.operands[0] for vertex in exits], [], axes)
 
-    demands = output.meta[DEMANDS]
-    for vertex, index in zip(exits, [i for i, node in enumerate(output.args[0]) if is_tensor(node)], strict=True):
+    demands = list(program.demands)
+    for vertex, index in zip(exits, [i for i, node in enumerate(program.outputs) if is_tensor(node)], strict=True):
         if vertex.freedom:
             layout, shape = vertex.strategy.operands[0], vertex.inputs[0].tensor.shape
             demands[index] = program.mesh.placed_as(layout, shape, vertex.freedom.mesh)
-    for vertex in vertices:
-        if vertex.follows:
-            vertex.node.meta[PLACED] = demands[vertex.node.meta[PLACED].output]
+    placed = [demand if isinstance(demand, Placed) else None for demand in demands]
+    program.demands = tuple(placed)
+    for notes in map(Notes, program.inputs):
+        if isinstance(notes.placed, Follows):
+            notes.placed = placed[notes.placed.output]
 
 
 def _cleared(option: Option) -> Option:

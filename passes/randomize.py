@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch import fx
 
 from spmd_compiler.base.errors import SpmdError, source_line
-from spmd_compiler.ir.program import DISTRIBUTED, Program, bodies, is_backward, is_random
+from spmd_compiler.ir.nodes import bodies, is_backward, is_random
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -30,7 +31,7 @@ def randomize(program: Program) -> None:
                 "Draw them outside, and pass them in."
             )
     draws = [node for node in program.graph.nodes if _is_replaceable(node)]
-    if not draws or torch._inductor.config.fallback_random:
+    if not draws or program.options.draws_as_eager:
         return
     graph, example = program.graph, draws[0].meta["val"]
 
@@ -61,7 +62,7 @@ def randomize(program: Program) -> None:
 
 
 def _is_replaceable(node: fx.Node) -> bool:
-    if node.target not in _KINDS or not node.meta[DISTRIBUTED] or node.kwargs.get("generator"):
+    if node.target not in _KINDS or not Notes(node).distributed or node.kwargs.get("generator"):
         return False
     fixed_bounds = not any(isinstance(bound, fx.Node) for bound in node.args[:-1])
     return fixed_bounds and not node.meta["val"].is_complex()

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from torch import fx
 
-from spmd_compiler.ir.program import STEP, Program, is_heavy, operands, repeats, upstream_of_heavy
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.ir.nodes import is_heavy, operands
+from spmd_compiler.ir.notes import Notes, step_of
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import free_of
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.routes import Move
 
@@ -20,18 +24,21 @@ class _Reuse(NamedTuple):
 
 
 def regather(program: Program) -> None:
-    early = upstream_of_heavy(program.graph)
+    early = free_of(program.graph)
     clock = dict(zip(program.graph.nodes, itertools.accumulate(map(is_heavy, program.graph.nodes)), strict=True))
     position = {node: index for index, node in enumerate(program.graph.nodes)}
     reuses, seen = [], set()
     for node in program.graph.find_nodes(op="call_function", target=ops.reshard):
-        if node in early and node not in seen and node.meta[STEP].move is Move.ALL_GATHER:
+        if node in early and node not in seen and step_of(node).move is Move.ALL_GATHER:
             copies = sorted(_copies(node, early), key=position.__getitem__)
             seen.update(copies)
             readers = sorted({user for copy in copies for user in copy.users} - {*copies}, key=position.__getitem__)
             gaps = [clock[after] - clock[before] for before, after in itertools.pairwise(readers)]
             if gaps and max(gaps) >= SHORTEST_GAP:
-                kept = program.cost.local_bytes(program.type_of(node), program.layout_of(node)) * repeats(node)
+                kept = (
+                    cost_model(program).local_bytes(program.type_of(node), program.layout_of(node))
+                    * Notes(node).repeats
+                )
                 reuses.append(_Reuse(max(gaps), kept, copies, readers[gaps.index(max(gaps)) + 1 :]))
 
     budget = program.options.profile.keep_gathered_bytes
@@ -55,13 +62,13 @@ def _copies(gather: fx.Node, early: set[fx.Node]) -> set[fx.Node]:
 
 def _repeat(graph: fx.Graph, reuse: _Reuse) -> None:
     again: dict[fx.Node, fx.Node] = {}
-    in_backward = reuse.later[0].meta.get("partitioner_tag") == "is_backward"
+    in_backward = Notes(reuse.later[0]).partitioner_tag == "is_backward"
     with graph.inserting_before(reuse.later[0]):
         for node in reuse.copies:
             again[node] = graph.node_copy(node, lambda argument: again.get(argument, argument))
-            again[node].meta.pop("recompute", None)
+            again[node].meta.pop("recompute", None)  # torch tests for the key
             if in_backward:
-                again[node].meta["partitioner_tag"] = "must_be_in_backward"
+                Notes(again[node]).partitioner_tag = "must_be_in_backward"
     for reader in reuse.later:
         for operand in operands(reader):
             reader.replace_input_with(operand, again.get(operand, operand))

@@ -5,19 +5,10 @@ import itertools
 
 from torch import fx
 
-from spmd_compiler.ir.program import (
-    DISTRIBUTED,
-    LAYER,
-    LAYOUT,
-    REPEATS,
-    STEP,
-    STRATEGY,
-    Program,
-    is_getitem,
-    operands,
-    repeats,
-    replace_operands,
-)
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.ir.nodes import is_getitem, operands, replace_operands
+from spmd_compiler.ir.notes import Notes, strategy_of
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Layout, Pending
 from spmd_compiler.sharding.routes import Step, route
@@ -29,15 +20,15 @@ def reshard(program: Program) -> None:
     readers = [node for node in program.graph.nodes if node.op != "placeholder" and not is_getitem(node)]
     wanted: dict[fx.Node, dict[Layout, None]] = collections.defaultdict(dict)
     for reader in readers:
-        for operand, layout in zip(operands(reader), reader.meta[STRATEGY].operands, strict=True):
-            if layout != operand.meta[LAYOUT]:
+        for operand, layout in zip(operands(reader), strategy_of(reader).operands, strict=True):
+            if layout != program.layout_of(operand):
                 wanted[operand][layout] = None
     trees = {value: _route_tree(program, value, list(layouts)) for value, layouts in wanted.items()}
     made: dict[tuple[fx.Node, Layout], fx.Node] = {}
     numbers = itertools.count()
 
     def in_layout(value: fx.Node, layout: Layout, reader: fx.Node) -> fx.Node:
-        if layout == value.meta[LAYOUT]:
+        if layout == program.layout_of(value):
             return value
         if (value, layout) not in made:
             step = trees[value][layout]
@@ -50,14 +41,15 @@ def reshard(program: Program) -> None:
                 )
             origin = value if reader.op == "output" else reader
             node.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
-            node.meta |= {"val": value.meta["val"], STEP: step, LAYOUT: layout, DISTRIBUTED: True}
-            if (count := min(repeats(value), repeats(origin))) > 1:
-                node.meta |= {REPEATS: count, LAYER: origin.meta[LAYER]}
+            node.meta["val"] = value.meta["val"]
+            notes = Notes(node)
+            notes.step, notes.layout, notes.distributed = step, layout, True
+            notes.layer, notes.repeats = Notes(origin).layer, min(Notes(value).repeats, Notes(origin).repeats)
         return made[value, layout]
 
     for reader in readers:
-        pairs = list(zip(operands(reader), reader.meta[STRATEGY].operands, strict=True))
-        if any(layout != operand.meta[LAYOUT] for operand, layout in pairs):
+        pairs = list(zip(operands(reader), strategy_of(reader).operands, strict=True))
+        if any(layout != program.layout_of(operand) for operand, layout in pairs):
             replace_operands(reader, [in_layout(operand, layout, reader) for operand, layout in pairs])
 
 
@@ -70,10 +62,10 @@ def _after(node: fx.Node) -> fx.Node:
 
 def _route_tree(program: Program, value: fx.Node, wanted: list[Layout]) -> dict[Layout, Step]:
     """The last step to each layout. The dearest goes first, because the others are often a slice of it."""
-    tensor, origin = program.type_of(value), value.meta[LAYOUT]
+    tensor, origin = program.type_of(value), program.layout_of(value)
 
     def time(source: Layout, target: Layout) -> float:
-        return program.cost.reshard_time(tensor, source, target, frozenset())
+        return cost_model(program).reshard_time(tensor, source, target, frozenset())
 
     tree: dict[Layout, Step] = {}
     for target in sorted(wanted, key=lambda target: -time(origin, target)):

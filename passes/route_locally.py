@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from spmd_compiler.capture.decompositions import decompositions
-from spmd_compiler.ir.program import DISTRIBUTED, Program, is_getitem, is_tensor, is_view, operands
+from spmd_compiler.ir.nodes import is_getitem, is_tensor, is_view, operands
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import batch_axes_of
 from spmd_compiler.rules.experts import GROUPED
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.sizes import Size, divides, quotient
-from spmd_compiler.solver.roles import batch_axes
 from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -29,14 +30,14 @@ _ROW_BY_ROW = {aten.cat.default, aten.slice_scatter.default, aten.index.Tensor, 
 
 
 def route_locally(program: Program) -> None:
-    sorts = [node for op in _SORTS for node in program.graph.find_nodes(op="call_function", target=op)]
-    sorts = [node for node in sorts if node.meta[DISTRIBUTED] and node.args[0].meta["val"].ndim == 1]
-    blocks = math.prod(program.mesh.ranks[axis] for axis in batch_axes(program)) if sorts else 1
+    found = [node for op in _SORTS for node in program.graph.find_nodes(op="call_function", target=op)]
+    sorts = {node for node in found if Notes(node).distributed and node.args[0].meta["val"].ndim == 1}
+    blocks = math.prod(program.mesh.ranks[axis] for axis in batch_axes_of(program)) if sorts else 1
     if blocks == 1:
         return
-    vertices = build_vertices(program)
-    routings = [_Routing(program, vertex, blocks) for vertex in vertices if vertex.node in sorts]
-    for routing in [each for each in routings if each.keeps_its_order_to_itself(vertices) and each.pays()]:
+    position = {vertex: index for index, vertex in enumerate(build_vertices(program))}
+    routings = [_Routing(program, vertex, blocks) for vertex in position if vertex.node in sorts]
+    for routing in [each for each in routings if each.keeps_its_order_to_itself(position) and each.pays()]:
         routing.rewrite()
     program.graph.eliminate_dead_code()
 
@@ -54,22 +55,25 @@ class _Routing:
         self.moves: list[fx.Node] = []  # into the sorted order, and back
         self.products: list[Vertex] = []
 
-    def keeps_its_order_to_itself(self, vertices: list[Vertex]) -> bool:
+    def keeps_its_order_to_itself(self, position: dict[Vertex, int]) -> bool:
+        """Visits, in the graph's order, only the readers of what is sorted."""
         if self.sort.kwargs.get("descending") or any(flag is True for flag in self.sort.args[1:]):
             return False
-        for vertex in vertices:
-            if any(value in self.places for value in vertex.inputs):
-                if not self._follow_places(vertex):
-                    return False
-            elif any(value in self.sorted for value in vertex.inputs) and not self._follow_rows(vertex):
+        waiting = {reader for value in (*self.sorted, *self.places) for reader, _ in value.readers}
+        while waiting:
+            waiting.remove(vertex := min(waiting, key=position.__getitem__))
+            follow = self._follow_places if any(x in self.places for x in vertex.inputs) else self._follow_rows
+            if not follow(vertex):
                 return False
+            made = [x for x in vertex.outputs if x and (x in self.sorted or x in self.places)]
+            waiting.update(reader for value in made for reader, _ in value.readers)
         return bool(self.products) and all(divides(self.blocks, size) for size in self.places.values())
 
     def pays(self) -> bool:
         """With few tokens, it is cheaper to bring them to the experts than to bring every expert to them."""
 
         def size(value: Value) -> int:
-            return math.prod(map(self.program.cost.estimate, value.tensor.shape))
+            return math.prod(map(self.program.symbols.estimate, value.tensor.shape))
 
         tokens = min(size(vertex.inputs[0]) for vertex in self.products)
         experts = max(size(value) for vertex in self.products for value in vertex.inputs if value not in self.sorted)
@@ -81,14 +85,26 @@ class _Routing:
             node, arguments = vertex.node, operands(vertex.node)
             if (ends := arguments[2]) not in offsets:
                 count = functools.partial(_offsets, self.blocks, ends.meta["val"].shape[0])
-                (offsets[ends],) = _insert(ends, count, self.sort.args[0])
+                (offsets[ends],) = self._insert(ends, count, self.sort.args[0])
             arguments[2] = offsets[ends]
             product = functools.partial(_product, node.target.name())
-            _replace(node, _insert(node, product, *arguments))
+            _replace(node, self._insert(node, product, *arguments))
         for node in self.moves:
             move = _take if len(node.args) == 2 else functools.partial(_put, _accumulates(node))
-            _replace(node, _insert(node, functools.partial(move, self.blocks), *operands(node)))
-        _replace(self.sort, _insert(self.sort, functools.partial(_sort, self.blocks), self.sort.args[0]))
+            _replace(node, self._insert(node, functools.partial(move, self.blocks), *operands(node)))
+        _replace(self.sort, self._insert(self.sort, functools.partial(_sort, self.blocks), self.sort.args[0]))
+
+    def _insert(self, before: fx.Node, function: Callable[..., list[Tensor]], *arguments: fx.Node) -> list[fx.Node]:
+        """Traces `function` into the graph. Its nodes get the source line and the phase of `before`."""
+        examples = [argument.meta["val"].detach() for argument in arguments]
+        with examples[0].fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+            traced = make_fx(lambda *xs: function(*xs), self.program.decompositions)(*examples).graph
+        copies: dict[fx.Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
+        with before.graph.inserting_before(before):
+            results = before.graph.graph_copy(traced, copies)
+        for node in (copy for original, copy in copies.items() if original.op != "placeholder"):
+            node.meta = before.meta | {"val": node.meta["val"]}
+        return list(results)  # type: ignore[arg-type]
 
     def _follow_places(self, vertex: Vertex) -> bool:
         node, (first, *others), result = vertex.node, vertex.inputs, vertex.outputs[0] if vertex.outputs else None
@@ -192,19 +208,6 @@ def _take(blocks: int, x: Tensor, places: Tensor) -> list[Tensor]:
 def _put(accumulate: bool, blocks: int, x: Tensor, places: Tensor, rows: Tensor) -> list[Tensor]:
     scatter = torch.scatter_add if accumulate else torch.scatter
     return [scatter(_blocked(x, blocks), 1, _spread(places, x, blocks), _blocked(rows, blocks)).flatten(0, 1)]
-
-
-def _insert(before: fx.Node, function: Callable[..., list[Tensor]], *arguments: fx.Node) -> list[fx.Node]:
-    """Traces `function` into the graph. Its nodes get the source line and the phase of `before`."""
-    examples = [argument.meta["val"].detach() for argument in arguments]
-    with examples[0].fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
-        traced = make_fx(lambda *xs: function(*xs), decompositions())(*examples).graph
-    copies: dict[fx.Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
-    with before.graph.inserting_before(before):
-        results = before.graph.graph_copy(traced, copies)
-    for node in (copy for original, copy in copies.items() if original.op != "placeholder"):
-        node.meta = before.meta | {"val": node.meta["val"]}
-    return list(results)  # type: ignore[arg-type]
 
 
 def _replace(node: fx.Node, results: list[fx.Node]) -> None:

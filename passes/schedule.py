@@ -7,37 +7,28 @@ bucket that needs only the inputs, such as a count of labels, starts before all 
 
 import collections
 import heapq
-from typing import NamedTuple
 
-import torch
 from torch import fx
 
-from spmd_compiler.ir.program import (
-    BUCKET,
-    STEP,
-    STORED,
-    Program,
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.ir.nodes import (
     communicates,
     is_heavy,
     is_input_write,
     is_random,
     is_user_collective,
     start_bucket,
+    wait_for,
 )
+from spmd_compiler.ir.notes import Bucket, Channel, Notes, step_of
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import awaited_by, free_of
 from spmd_compiler.local.collectives import NATIVE_DTYPES
 from spmd_compiler.sharding.layout import SUM
 from spmd_compiler.sharding.routes import Move
 
 SMALLEST_STORED = 1 << 18  # bytes
 ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it
-
-
-class Channel(NamedTuple):
-    """Collectives that can share a bucket."""
-
-    axis: int
-    native: Move | None
-    dtype: torch.dtype
 
 
 def schedule(program: Program) -> None:
@@ -47,7 +38,7 @@ def schedule(program: Program) -> None:
 
 
 def channel_of(program: Program, node: fx.Node) -> Channel:
-    step, tensor, cost = node.meta[STEP], program.type_of(node), program.cost
+    step, tensor, cost = step_of(node), program.type_of(node), cost_model(program)
     ranks, link = program.mesh.ranks[step.axis], cost.links[step.axis]
     has_native = (
         (step.move is Move.ALL_GATHER or step.source[step.axis] == SUM)
@@ -69,7 +60,7 @@ class _Scheduler:
         self.channel = {node: channel_of(program, node) for node in self.nodes if communicates(node)}
         self.size = {node: self._bytes(node) for node in self.channel}
         self.order: list[fx.Node] = []
-        self.done = set(program.graph.find_nodes(op="placeholder"))
+        self.done = set(program.inputs)
         self.reached = 0  # the nodes before this position run as soon as they can
         self.runnable: list[int] = []
         self.open: dict[Channel, dict[fx.Node, None]] = collections.defaultdict(dict)
@@ -77,10 +68,7 @@ class _Scheduler:
         self.in_flight: dict[fx.Node, list[fx.Node]] = {}
         self.last_full: dict[Channel, list[fx.Node]] = {}
         self.last_ahead: dict[Channel, list[fx.Node] | None] = {}
-        self.urgent: set[fx.Node] = set()  # a heavy op needs these
-        for node in reversed(self.nodes):
-            if is_heavy(node) or node in self.urgent:
-                self.urgent.update(node.all_input_nodes)
+        self.urgent = awaited_by(program.graph)
         self.ahead: dict[Channel, collections.deque[fx.Node]] = collections.defaultdict(collections.deque)
         self.prefetchable = dict.fromkeys(self._prefetchable())
         self.early: set[fx.Node] = set()
@@ -107,20 +95,13 @@ class _Scheduler:
         return self.order + writes  # inputs change last, after everything that reads them
 
     def _bytes(self, node: fx.Node) -> int:
-        tensor, step = self.program.type_of(node), node.meta[STEP]
-        return max(self.program.cost.local_bytes(tensor, layout) for layout in (step.source, step.target))
+        tensor, step = self.program.type_of(node), step_of(node)
+        return max(cost_model(self.program).local_bytes(tensor, layout) for layout in (step.source, step.target))
 
     def _prefetchable(self) -> list[fx.Node]:
         """The collectives that need nothing but light ops on the inputs, in the order of their use."""
-        free: set[fx.Node] = set()
-        found = []
-        for node in self.program.graph.nodes:
-            if free.issuperset(node.all_input_nodes):
-                if node in self.channel:
-                    found.append(node)
-                elif not (is_heavy(node) or _is_ordered(node)):
-                    free.add(node)
-        return found
+        free = free_of(self.program.graph, lambda node: node in self.channel or is_heavy(node) or _is_ordered(node))
+        return [node for node in self.channel if free.issuperset(node.all_input_nodes)]
 
     def _is_ready(self, node: fx.Node) -> bool:
         return all(argument in self.done for argument in node.all_input_nodes)
@@ -159,33 +140,33 @@ class _Scheduler:
     def _overlap(self) -> None:
         """Starts the buckets that a heavy op will wait for, if the work until then can hide more than a latency."""
         for channel, members in self.open.items():
-            link = self.program.cost.links[channel.axis]
-            if self.program.options.profile.native_collectives and any(
+            link = cost_model(self.program).links[channel.axis]
+            if self.program.options.profile.overlaps and any(
                 self.size[node] > 4 * link.latency * link.bandwidth and node in self.urgent for node in members
             ):
                 self._start(channel)
 
     def _start(self, channel: Channel) -> list[fx.Node]:
         members = sorted(self.open[channel], key=lambda node: self.size[node] % ALIGNMENT != 0)
-        link = self.program.cost.links[channel.axis]
+        link = cost_model(self.program).links[channel.axis]
         is_small = self.open_bytes.pop(channel) < min(link.latency * link.bandwidth, self.limit)
         self.open[channel].clear()
         values = [member.args[0] for member in members]
         start = self.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
-        start.meta[BUCKET] = (channel, [member.meta[STEP] for member in members])
+        Notes(start).bucket = Bucket(channel, tuple(map(step_of, members)))
         if is_small and self.prefetchable.keys() >= set(members):
             self.early.add(start)
         self.order.append(start)
         self.done.add(start)
         for index, member in enumerate(members):
-            member.args = (start, index)
-            member.meta[STORED] = self._is_gradient(member)
+            member.target, member.args = wait_for, (start, index)
+            Notes(member).stored = self._is_gradient(member)
             self.in_flight[member] = members
         return members
 
     def _is_gradient(self, node: fx.Node) -> bool:
         """A large sum that nothing waits for. Fused into the update, it would keep all its terms alive until then."""
-        reduces = node.meta[STEP].move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+        reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
         return reduces and node not in self.urgent and self.size[node] > SMALLEST_STORED
 
     def _finish(self, members: list[fx.Node]) -> None:

@@ -3,7 +3,9 @@
 import torch
 from torch import fx
 
-from spmd_compiler.ir.program import DISTRIBUTED, Program, is_backward
+from spmd_compiler.ir.nodes import is_backward
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -20,7 +22,7 @@ def simplify(program: Program) -> None:
             node.replace_all_uses_with(node.args[0])
             program.graph.erase_node(node)
     for node in program.graph.find_nodes(op="call_function", target=prims.rev.default):
-        if node.meta[DISTRIBUTED]:
+        if Notes(node).distributed:
             _fuse_suffix_sum(node)
     _share_casts_and_views(program.graph)
     program.graph.eliminate_dead_code()
@@ -31,8 +33,8 @@ def _share_casts_and_views(graph: fx.Graph) -> None:
     first: dict[str, fx.Node] = {}
     results = set(graph.output_node().all_input_nodes)
     for node in list(graph.nodes):
-        if node.target in _SHARED and node.meta[DISTRIBUTED] and node not in results:
-            phase = is_backward(node), node.meta.get("recompute"), node.meta.get("ac_graph_id")
+        if node.target in _SHARED and Notes(node).distributed and node not in results:
+            phase = is_backward(node), Notes(node).recompute, Notes(node).ac_graph_id
             if (known := first.setdefault(repr((node.target, node.args, node.kwargs, phase)), node)) is not node:
                 node.replace_all_uses_with(known)
                 graph.erase_node(node)

@@ -80,7 +80,7 @@ def _plan(options: argparse.Namespace) -> None:
 
     parse_bytes(options.memory)
     profile = find_profile(options.hardware, "cuda")
-    dtype, autocast = PRECISIONS[options.precision or ("mixed" if profile.native_collectives else "fp32")]
+    dtype, autocast = PRECISIONS[options.precision or ("fp32" if profile.device_type == "cpu" else "mixed")]
     mesh = options.mesh or options.ranks
     mesh_sizes(mesh)
     builder, source = find_source(options.model)

@@ -4,9 +4,10 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.report import Report
+from spmd_compiler.sharding.mesh import gathered
 
 
 def spread(x, mesh, *placements):
@@ -25,10 +26,10 @@ def spread(x, mesh, *placements):
 
 
 def full(tree):
-    def gathered(x):
-        return x.int().full_tensor().short() if x.dtype is torch.int16 else x.detach().full_tensor()  # gloo lacks int16
+    def whole(x):
+        return gathered(x.int()).short() if x.dtype is torch.int16 else gathered(x.detach())  # gloo lacks int16
 
-    return pytree.tree_map_only(DTensor, gathered, tree)
+    return pytree.tree_map_only(DTensor, whole, tree)
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -67,12 +68,12 @@ def check(mesh, program, *arguments, backend="spmd_eager", tolerance=1e-4, compi
     placed = [spread(x, mesh, *placements) if isinstance(x, torch.Tensor) else x for x, *placements in pairs]
     expected = outcome(reference or program, plain)
     compiled = compiled or torch.compile(program, backend=backend, **({"fullgraph": True} | settings))
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         actual = outcome(compiled, placed)
     assert_close(actual, expected, tolerance)
     for x, (_, *placements) in zip(placed, pairs, strict=True):
         assert not placements or x.placements == tuple(placements)
-    return Report([report_on(graph.local.program, graph.phase) for graph in graphs])
+    return Report([report_on(graph.program, graph.phase) for graph in graphs])
 
 
 def trainable(*shape):

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils import _pytree as pytree
 
 import spmd_compiler as spmd
+from spmd_compiler.sharding.mesh import gathered
 from tests.compare import spread
 from tests.ranks import on_ranks
 
@@ -51,7 +52,7 @@ def local(x):
 
 def snapshot(tree):
     def copy(x):
-        return (x.full_tensor() if isinstance(x, DTensor) else x).detach().clone()
+        return (gathered(x) if isinstance(x, DTensor) else x).detach().clone()
 
     return pytree.tree_map_only(torch.Tensor, copy, tree)
 

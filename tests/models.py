@@ -8,7 +8,7 @@ import transformers as hf
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from tests.compare import full, spread
 
@@ -123,7 +123,7 @@ def check_model(mesh, name, layout, backend="spmd_eager"):
     }
     expected = reference(**inputs).loss
     expected.backward()
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         loss = torch.compile(model, backend=backend)(**placed).loss
         loss.backward()
     torch.testing.assert_close(full(loss), expected.detach(), rtol=1e-4, atol=1e-4)
@@ -132,4 +132,4 @@ def check_model(mesh, name, layout, backend="spmd_eager"):
             full(parameter.grad), original.grad, rtol=1e-3, atol=1e-4, msg=lambda text, key=key: f"{key}: {text}"
         )
         assert not isinstance(parameter.grad, DTensor) or parameter.grad.placements == parameter.placements, key
-    return sorted({op for graph in graphs for op, _ in report_on(graph.local.program, "").fallbacks})
+    return sorted({op for graph in graphs for op, _ in report_on(graph.program, "").fallbacks})

@@ -9,7 +9,8 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.ir.program import STEP, communicates, is_random
+from spmd_compiler.ir.nodes import communicates, is_random
+from spmd_compiler.ir.notes import step_of
 from spmd_compiler.sharding.routes import Move
 from tests.compare import check
 from tests.simulated import Traced
@@ -118,7 +119,7 @@ def check_simulated(name, seen, count=2):
                 result["layouts"] += 1
             if result["batched"] is None and (chosen := batched_inputs(function, tensors)):
                 graph = traced.check((2,), [(Shard(0) if c else Replicate(),) for c in chosen], TOLERANCE).graph
-                gathers = any(communicates(node) and node.meta[STEP].move is Move.ALL_GATHER for node in graph.nodes)
+                gathers = any(communicates(node) and step_of(node).move is Move.ALL_GATHER for node in graph.nodes)
                 result["batched"] = "gathered" if gathers else "cut"
     return result
 

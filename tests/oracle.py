@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 from scipy import optimize, sparse
 
-from spmd_compiler import passes
 from spmd_compiler.passes import propagate
 
 SECONDS = 240
@@ -37,7 +36,7 @@ def optimum(problem):
 
 def gap(traced, ranks, placements, **options):
     """The plan's cost over the exact optimum of all mesh axes at once, among the options that any sweep has found."""
-    namespace, found, solved = propagate.__globals__, {}, {}
+    namespace, found, solved = vars(propagate), {}, {}
     find_options, solve = namespace["find_options"], namespace["solve"]
 
     def finding(vertices, mesh, axis, pins):
@@ -50,7 +49,7 @@ def gap(traced, ranks, placements, **options):
         solved.update(pricing=pricing, cost=solve(program, pricing, order), program=program)
 
     with mock.patch.dict(namespace, find_options=finding, solve=solving):
-        traced.plan(ranks, placements, passes.PLANNING, **options)
+        traced.plan(ranks, placements, **options)
 
     best = optimum(solved["pricing"].problem(namespace["joint_strategies"](solved["program"], found))[0])
     return None if best is None else solved["cost"] / best if best > 1e-9 else 1.0

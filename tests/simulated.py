@@ -6,12 +6,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from spmd_compiler import check_rule, passes
-from spmd_compiler.api.simulation import SimulatedMesh, assemble, simulate
+from spmd_compiler import check_rule, compiler
+from spmd_compiler.api.simulation import assemble, simulate
 from spmd_compiler.base.options import Options
 from spmd_compiler.capture.decompositions import decompositions
-from spmd_compiler.ir.program import DEMANDS, PLACED, Program, Unpinned, is_random
-from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.ir.nodes import is_random
+from spmd_compiler.ir.notes import Notes, Unpinned
+from spmd_compiler.ir.program import Program, copied
+from spmd_compiler.sharding.mesh import Placed, SimulatedMesh
 from spmd_compiler.sharding.sizes import Symbols
 
 
@@ -45,18 +47,15 @@ class Traced:
                 self.module = make_fx(functional, decompositions())(*[x.detach() for x in fakes])
         self.module.graph.eliminate_dead_code()
 
-    def plan(self, ranks, placements, pipeline=(*passes.PLANNING, *passes.ORDERING), **options):
+    def plan(self, ranks, placements, **options):
         """`placements` has a tuple for each input."""
         mesh = SimulatedMesh(ranks)
-        graph = torch.fx.Graph()
-        graph.output(graph.graph_copy(self.module.graph, {}))
-        module = torch.fx._lazy_graph_module._LazyGraphModule(self.module, graph)
-        for node, each in zip(graph.find_nodes(op="placeholder"), placements, strict=True):
-            node.meta[PLACED] = Placed(mesh.device_mesh, tuple(each))
-        graph.output_node().meta[DEMANDS] = [Unpinned(mesh.device_mesh)] * len(self.expected)
-        program = Program(module, mesh, Options.parse(options, None, "cpu", False), Symbols(), self.fake_mode)
-        passes.run(list(pipeline), program)
-        return program
+        demands = (Unpinned(mesh.device_mesh),) * len(self.expected)
+        settings = Options.parse({"check_ranks": False} | options, "cpu")
+        program = Program(copied(self.module), demands, mesh, settings, Symbols(), self.fake_mode, "", decompositions())
+        for node, each in zip(program.inputs, placements, strict=True):
+            Notes(node).placed = Placed(mesh.device_mesh, tuple(each))
+        return compiler.advance(program)
 
     def check(self, ranks, placements, tolerance=1e-4, **options):
         program = self.plan(ranks, placements, **options)

@@ -13,7 +13,7 @@ import transformers
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from tests.compare import assert_close, check, spread, trainable
 from tests.ranks import on_ranks
 
@@ -152,7 +152,7 @@ def uses_every_patch(mesh):
         return spmd.constrain(x * 2, Replicate())
 
     step = torch.compile(step, backend="spmd_eager", fullgraph=True, dynamic=False)
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         for rows, rate in [(7, 0.1), (7, 0.1), (7, 0.05), (7, 0.02), (8, 0.01)]:  # rank 0 holds 4 rows either way
             optimizer.param_groups[0]["lr"] = rate
             assert step(spread(torch.randn(rows, 4), mesh, Shard(0))).placements == (Replicate(),)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Replicate, Shard
 from transformers.integrations import moe  # noqa: F401  (it registers the op)
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.sharding import ops
 from tests import models
@@ -50,9 +50,9 @@ def arguments(batch, weights):
 @pytest.mark.parametrize("name", BETWEEN)
 def test_tokens_are_sorted_in_blocks_only_where_the_order_is_hidden(mesh, name):
     between, hidden = BETWEEN[name]
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         check(mesh, lambda *xs: mixture(*xs, between), *arguments([Shard(0)], [Shard(0)]), tolerance=1e-3)
-    assert any(node.target is ops.grouped_in_blocks for node in graphs[0].local.program.graph.nodes) == hidden
+    assert any(node.target is ops.grouped_in_blocks for node in graphs[0].program.graph.nodes) == hidden
 
 
 @on_ranks(2)
@@ -85,10 +85,10 @@ def test_mixtral_sends_no_more_for_more_tokens(mesh, checkpointing, dtype):
     compiled = torch.compile(model, backend="spmd_eager")
     for length in (512, 1024):  # the second is symbolic
         tokens = torch.randint(3, 50, (4, length))
-        with reporting.watching() as graphs:
+        with watching() as graphs:
             (loss := compiled(input_ids=(ids := spread(tokens, mesh, Shard(0))), labels=ids).loss).backward()
         (expected := reference(input_ids=tokens, labels=tokens).loss).backward()
         gradients = [[p.grad for p in each.parameters()] for each in (model, reference)]
         assert_close([loss, gradients[0]], [expected, gradients[1]], 1e-5 if dtype is torch.float32 else 2e-3)
-        sent.append(sum(report_on(each.local.program, "").sent_bytes for each in graphs))
+        sent.append(sum(report_on(each.program, "").sent_bytes for each in graphs))
     assert sent[1] <= 1.05 * sent[0]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from tests import models
 from tests.ranks import on_ranks
 
@@ -34,7 +34,7 @@ def test_the_same_tokens_with_the_cache_cut_by_heads(mesh, name, settings):
     torch.manual_seed(0)
     expected = reference.generate(**settings).sequences
     torch.manual_seed(dist.get_rank())
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         output = spmd.generate(model, backend="spmd_eager", **settings)
     assert output.sequences.tolist() == expected.tolist() and len(graphs) <= 4
     cache = getattr(output.past_key_values, "self_attention_cache", output.past_key_values)

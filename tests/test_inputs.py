@@ -41,3 +41,11 @@ def test_a_mesh_beside_its_own_flattening(on, rows):
         return norm, x * 2
 
     return [step(on_all(torch.randn(12, rows), Shard(0)), on_all(torch.randn(4), Partial())) for _ in range(2)], dense
+
+
+@loop_test(2, 2)
+def test_uneven_shards_on_a_mesh_that_has_been_flattened(on):
+    x = on.place(torch.arange(6.0), Shard(0), Shard(0))
+    if on.mesh:
+        on.mesh._flatten("all")
+    return on.compile(lambda x: (x.cumsum(0), x.tolist(), torch.compiler.disable(torch.Tensor.tolist)(x)))(x)

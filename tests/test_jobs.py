@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from tests import models
 from tests.compare import assert_close, spread
@@ -38,12 +38,12 @@ def test_autocast_gathers_in_bfloat16_and_reduces_in_float32(mesh, whole_step):
 
     reference, x = block(64), torch.randn(8192, 64)
     model = spmd.distribute(copy.deepcopy(reference), mesh, {"*": Shard(0)})
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         losses = torch.compile(loss_of, backend="spmd_eager")(model, spread(x, mesh, Shard(0))), loss_of(reference, x)
         for loss in () if whole_step else losses:
             loss.backward()
     assert_close(gradients(model), gradients(reference), 1e-3)
-    transfers = [t for graph in graphs for t in report_on(graph.local.program, "").transfers if t.sent_bytes > 64]
+    transfers = [t for graph in graphs for t in report_on(graph.program, "").transfers if t.sent_bytes > 64]
     assert {(t.kind, t.tensor.partition("[")[0]) for t in transfers} == {
         ("all_gather", "bf16"),
         ("reduce_scatter", "f32"),
@@ -57,9 +57,9 @@ def test_the_gradients_of_bfloat16_weights_are_reduced_once(mesh):
         return torch.stack([p.grad.float().square().sum() for p in model.parameters()]).sum()
 
     model = spmd.distribute(block(64).bfloat16(), mesh, {"*": Shard(0)})
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         torch.compile(step, backend="spmd_eager")(spread(torch.randn(8192, 64).bfloat16(), mesh, Shard(0)))
-    sent = sum(t.sent_bytes for t in report_on(graphs[0].local.program, "").transfers if t.kind == "reduce_scatter")
+    sent = sum(t.sent_bytes for t in report_on(graphs[0].program, "").transfers if t.kind == "reduce_scatter")
     assert sent == sum(p.to_local().nbytes for p in model.parameters())
 
 

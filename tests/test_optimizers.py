@@ -39,8 +39,17 @@ def training(on, model, optimizer, **settings):
 
 
 @loop_test(tolerance=2e-4)
-@pytest.mark.parametrize(("name", "form"), FORMS)
+@pytest.mark.parametrize(("name", "form"), [each for each in FORMS if each[0] != "Muon"])
 def test_a_rate_or_a_gradient_of_exactly_zero(on, name, form):
+    return through_zeros(on, name, form)
+
+
+@loop_test(tolerance=5e-4)
+def test_so_does_muon_which_rounds_to_bfloat16(on):
+    return through_zeros(on, "Muon", "plain")
+
+
+def through_zeros(on, name, form):
     layer = on.distribute(nn.Linear(4, 3, bias=False))
     optimizer = getattr(torch.optim, name)(layer.parameters(), lr=0.01, **{} if form == "plain" else {form: True})
     step, history = training(on, layer, optimizer, fullgraph=True), []

@@ -12,13 +12,14 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spmd_compiler as spmd
-from spmd_compiler import cli, reporting
+from spmd_compiler import cli
 from spmd_compiler.base.profiles import PROFILES, find_profile
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.planning import planner
 from tests import models
 from tests.compare import assert_close
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run
 
 STORED = Path(__file__).with_name("stored")
 
@@ -115,12 +116,12 @@ def train_beside_one_device(mesh, reference, inputs, plan):
     (expected, _), (step, optimizer) = trainer(reference), trainer(model)
     step = torch.compile(step, backend="spmd_eager")
     placed = {name: distribute_tensor(x, mesh, plan.inputs[name]) for name, x in inputs.items()}
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         for _ in range(2):
             assert_close(step(placed), expected(inputs))
     assert_close(list(model.parameters()), list(reference.parameters()))
     assert {name: optimizer.state[p]["exp_avg"].placements for name, p in model.named_parameters()} == plan.state
-    return [report_on(graph.local.program, "") for graph in graphs]
+    return [report_on(graph.program, "") for graph in graphs]
 
 
 @on_ranks(2)
@@ -151,12 +152,17 @@ def test_an_expert_plan_equals_one_device(mesh):
     assert {transfer.kind for report in reports for transfer in report.transfers} == {"all_reduce"}  # no weight moves
 
 
-@on_ranks(2, 2, 2)
-def test_a_plan_on_three_dimensions_equals_one_device(mesh):
+def train_on_three_dimensions(mesh, path):
     model, x = network(2, 2048, layers=2, width=256)
-    plan = spmd.plan(model, x, mesh, pinned={"*.0.weight": {"tp": Shard(0), "dp": Shard(1)}})
+    train_beside_one_device(mesh, model, {"0": x}, spmd.Plan.load(path))
+
+
+def test_a_plan_on_three_dimensions_equals_one_device(tmp_path):
+    pinned, mesh = {"*.0.weight": {"tp": Shard(0), "dp": Shard(1)}}, {"dp": 2, "tp": 2, "cp": 2}
+    plan = spmd.plan(*network(2, 2048, layers=2, width=256), mesh, hardware="cpu", pinned=pinned)
     assert plan.parameters["1.0.weight"] == (Shard(1), Shard(0), Replicate())
-    train_beside_one_device(mesh, model, {"0": x}, plan)
+    plan.save(tmp_path / "plan.json")
+    run((2, 2, 2), train_on_three_dimensions, path=tmp_path / "plan.json")
 
 
 def test_files_of_format_1_open(tmp_path):

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from tests.compare import assert_close, check, full, spread, trainable
 from tests.ranks import on_ranks, run
@@ -129,11 +129,11 @@ def test_random_values_under_inductor_do_not_depend_on_the_layout():
 
 @on_ranks(2)
 def test_each_rank_draws_only_its_shard(mesh):
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         torch.compile(lambda x: F.dropout(x, 0.5), backend="spmd_eager")(spread(torch.ones(64, 64), mesh, Shard(0)))
-    values = [node.meta.get("val") for node in graphs[0].local.module.graph.nodes]
+    values = [node.meta.get("val") for node in graphs[0].executable.module.graph.nodes]
     assert max(x.numel() for x in values if isinstance(x, torch.Tensor)) == 32 * 64
-    assert report_on(graphs[0].local.program, "").sent_bytes == 8  # the seed
+    assert report_on(graphs[0].program, "").sent_bytes == 8  # the seed
 
 
 @on_ranks(2)

@@ -194,7 +194,7 @@ def calls():
                 args, kwargs = (sample[:-1], sample[-1]) if isinstance(sample[-1], dict) else (sample, {})
                 yield getattr(getattr(namespace, packet), overload or "default"), args, kwargs
     yield aten.index.Tensor, (z, [r(4, 12) > 0]), {}
-    yield ops.seam, (z,), {}
+    yield ops.seam, (z, "layer", True), {}
     in_blocks = torch.tensor([[8, 8, 16, 16], [0, 8, 8, 16]], dtype=torch.int32)
     for pair in [(h(32, 16), h(4, 16, 16)), (h(32, 16).t(), h(32, 16))]:
         yield ops.grouped_in_blocks, ("aten::_grouped_mm", [*pair, in_blocks]), {}

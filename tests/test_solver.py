@@ -62,7 +62,7 @@ def test_each_axis_of_a_transformer_is_solved_within_one_percent(transformer, la
         ratios.append(problem.cost(choice) / optimum(problem))
         return choice
 
-    monkeypatch.setitem(propagate_pass.__globals__, "minimise", compared)
+    monkeypatch.setitem(vars(propagate_pass), "minimise", compared)
     transformer.plan((2,) * len(layouts), list(zip(*layouts, strict=True)))
     assert ratios and max(ratios) < 1.01
 

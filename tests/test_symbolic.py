@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.distributed.tensor import Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from tests.compare import check, spread, trainable
 from tests.ranks import on_ranks, run
 
@@ -43,7 +43,7 @@ def test_ranks_compile_on_the_same_few_calls(dynamic, backend):
 @on_ranks(2)
 def test_mark_dynamic(mesh):
     compiled = torch.compile(lambda x: x.sin().mean(0), backend="spmd_eager")
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         for rows in (6, 9, 20):
             x = spread(value := torch.randn(rows, 3), mesh, Shard(0))
             torch._dynamo.maybe_mark_dynamic(x, 0) if rows == 9 else torch._dynamo.mark_dynamic(x, 0)
@@ -89,11 +89,11 @@ def test_no_cache_keeps_a_graph_or_its_symbols_alive(mesh):
     def program(x):
         return (x * 2).to_local().sum() + x.softmax(0).full_tensor()
 
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         torch.compile(program, backend="spmd_eager", dynamic=True)(
             spread(trainable(6, 5), mesh, Shard(0))
         ).sum().backward()
-    plans = [weakref.ref(each) for graph in graphs for each in (graph.local, graph.local.program)]
+    plans = [weakref.ref(each) for graph in graphs for each in (graph.executable.module, graph.program)]
     del graphs
     torch.compiler.reset()
     gc.collect()

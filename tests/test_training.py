@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from tests.compare import assert_close, check, full, outcome, spread, trainable
 from tests.ranks import on_ranks
@@ -55,7 +55,7 @@ def train_beside_one_device(
         trainer(m, optimizer, micro_batches, scheduler) for m in (reference, model)
     )
     step = torch.compile(step, **({"backend": "spmd_eager", "fullgraph": True} | settings))
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         for _ in range(steps):
             x = torch.randn(64, 4, 6)
             assert_close(step(spread(x, mesh, Shard(0))), expected(x), tolerance)
@@ -63,7 +63,7 @@ def train_beside_one_device(
             own_schedule.step()
     assert_close(list(model.parameters()), list(reference.parameters()), tolerance)
     assert all(p.placements == (placement,) and p.grad is None for p in model.parameters())
-    return [report_on(graph.local.program, graph.phase) for graph in graphs]
+    return [report_on(graph.program, graph.phase) for graph in graphs]
 
 
 @on_ranks(2)
@@ -250,7 +250,7 @@ def test_compiled_autograd_with_hooks_accumulation_and_changing_sizes(mesh, comp
     placed = spread(weight, mesh, Shard(1))
     for each in (weight, placed):
         each.register_hook(lambda grad: grad * 2)
-    with reporting.watching() as graphs:
+    with watching() as graphs:
         for length in (6, 8, 10, 14, 12):
             x = torch.randn(2, length, 3)
             program(x, weight).sum().backward()
@@ -287,7 +287,7 @@ def test_dynamic_compiled_autograd_twice_across_a_reset(fake_mesh):
 def test_the_public_switch_for_compiled_autograd(mesh):
     weight = spread(trainable(4), mesh, Shard(0))
     loss = (weight * 2).sum()
-    with torch._dynamo.config.patch(compiled_autograd=True), reporting.watching() as graphs:
+    with torch._dynamo.config.patch(compiled_autograd=True), watching() as graphs:
         torch.compile(lambda: loss.backward(), backend="spmd_eager")()
     assert_close(weight.grad, torch.full((4,), 2.0))
     assert graphs

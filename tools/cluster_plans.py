@@ -14,7 +14,7 @@ import transformers as hf
 from torch.distributed.tensor import Replicate, Shard
 
 import spmd_compiler as spmd
-from spmd_compiler.compiler import LocalProgram
+from spmd_compiler.passes.emit import emit
 from spmd_compiler.planning import planner
 
 MEMORY = "70GiB"
@@ -70,8 +70,7 @@ def measure(name):
     with mock.patch.object(planner, "_as_plan", wraps=planner._as_plan) as chosen:
         best = plan(progress=lambda _: marks.append(time.perf_counter()))
     marks.append(time.perf_counter())
-    trial = chosen.call_args.args[2].trial
-    LocalProgram(trial.program, [None], 1, {})
+    emit(chosen.call_args.args[1].trial.scheduled(0))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"\n{name} on {job.mesh}, {job.batch} x {job.length} tokens\n{best}")
     print(f"  traced in {marks[2] - marks[0]:.1f} s, searched in {marks[-1] - marks[2]:.1f} s, ", end="")

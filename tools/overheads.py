@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import spmd_compiler as spmd
-from spmd_compiler import compiler, passes
+from spmd_compiler import compiler
 
 
 def host_time(mesh):
@@ -55,10 +55,10 @@ def pass_time(mesh, layers):
     model = spmd.distribute(llama(layers), mesh, {"*": Shard(0)})
     tokens = spmd.shard_batch(torch.zeros(2, 32, dtype=torch.int64), mesh)
     with (
-        mock.patch.object(passes, "run", timed(passes.run)),
-        mock.patch.object(compiler, "lower", timed(compiler.lower)),
+        mock.patch.object(compiler, "advance", timed(compiler.advance)),
+        mock.patch.object(compiler, "emit", timed(compiler.emit)),
     ):
-        spmd.explain(model, input_ids=tokens, labels=tokens)
+        torch.compile(model, backend="spmd_eager", dynamic=False)(input_ids=tokens, labels=tokens).loss.backward()
     return total
 
 

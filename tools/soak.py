@@ -12,7 +12,7 @@ import transformers as hf
 from torch.distributed.tensor import Shard
 
 import spmd_compiler as spmd
-from spmd_compiler import reporting
+from spmd_compiler.compiler import watching
 from tests import models, ranks
 from tools.bench import training
 from tools.processes import growth_during, memory
@@ -47,7 +47,7 @@ def train(mesh):
     step = torch.compile(training(model, torch.optim.AdamW(model.parameters())), backend="spmd")
 
     def run(count):
-        with reporting.watching() as graphs:
+        with watching() as graphs:
             for _ in range(count):
                 shape = 2, draw.randint(2, 100)
                 step(spmd.shard_batch({key: torch.randint(3, 67, shape) for key in ("input_ids", "labels")}, mesh))

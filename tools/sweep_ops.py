@@ -69,7 +69,7 @@ Results and gradients are compared with one device.
 
 | Outcome | Count | Entries |
 |---|---|---|""")
-    for group in ["Fails", *sorted(set(groups) - {"Fails"})]:
+    for group in ["Fails", "Batch dim is gathered", "Fails under `torch.compile` on one device too"]:
         print(f"| {group} | {len(groups[group])} | {', '.join(groups[group])} |")
 
 

@@ -30,7 +30,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from spmd_compiler.api.tensors import cut
 from spmd_compiler.base import stored
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.mesh import Placed, gathered
 
 METADATA = ".metadata"
 _FORMAT = "format.json"
@@ -198,7 +198,7 @@ def _is_one_block(x: Any) -> bool:
 
 def _in_blocks(x: DTensor) -> DTensor:
     placements = tuple(Shard(p.dim) if hasattr(p, "dim") else Replicate() for p in x.placements)
-    return cut(x.full_tensor(), Placed(x.device_mesh, placements)).clone()
+    return cut(gathered(x), Placed(x.device_mesh, placements)).clone()
 
 
 def _without_a_group() -> warnings.catch_warnings:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from spmd_compiler.api.initialization import reset_parameters
-from spmd_compiler.api.names import names_by_tensor, owner_of, substituted
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.modules.names import names_by_tensor, owner_of, substituted
 
 _REPEATED = ("reset_parameters", "_reset_parameters", "_init_weights")
 _SKIPPED_ON_META = {"trunc_normal_", "orthogonal_", "sparse_", "dirac_"}

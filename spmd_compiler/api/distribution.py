@@ -1,30 +1,26 @@
 """`distribute`."""
 
 import dataclasses
-import fnmatch
-import glob
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor
 
 from spmd_compiler.api.constructors import require_repeatable
 from spmd_compiler.api.initialization import initialize_shards, reset_parameters
 from spmd_compiler.api.loading import Weights
-from spmd_compiler.api.names import assign, names_by_tensor
 from spmd_compiler.api.optimizers import optimizers_of, state_facts
 from spmd_compiler.api.succession import Succession
 from spmd_compiler.api.tensors import empty, from_first_rank, whole_from_first_rank
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.base.options import suggestion
+from spmd_compiler.modules.matching import Rules, match_rules
+from spmd_compiler.modules.names import assign, names_by_tensor
 from spmd_compiler.planning.plans import Plan
 from spmd_compiler.runtime.agreement import IDENTITY, failing_together, require_agreement
-from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, Placed, parse_placements
-
-Rules = Mapping[str, LayoutArgument]
+from spmd_compiler.sharding.mesh import Mesh, Placed
 
 
 def distribute[Module: nn.Module](
@@ -132,31 +128,3 @@ def _replace_next(
     else:
         values = whole_from_first_rank(x, place.placed.mesh) if shard is None else shard.to_local()
         assign(module, place.names, succession.buffer(x, values))
-
-
-def match_rules(module: nn.Module, mesh: DeviceMesh, rules: Rules) -> dict[str, tuple[Placement, ...]]:
-    """The placements of the parameters that a pattern matches, by their first names."""
-    parameters = {x: names for x, names in names_by_tensor(module).items() if isinstance(x, nn.Parameter)}
-    all_names = dict.fromkeys(name for names in parameters.values() for name in names)
-    first_match: dict[str, tuple[int, LayoutArgument]] = {}
-    for index, (pattern, layout) in enumerate(rules.items()):
-        if not (matches := _matching(all_names, pattern)):
-            nearest = suggestion(pattern, list(all_names), cutoff=0)
-            raise SpmdError(f"the pattern {pattern!r} matches no parameter{nearest}")
-        for name in matches:
-            first_match.setdefault(name, (index, layout))
-    placements = {}
-    for x, names in parameters.items():
-        if found := [first_match[name] for name in names if name in first_match]:
-            try:
-                placements[names[0]] = parse_placements(min(found, key=lambda match: match[0])[1], mesh, x.ndim)
-            except SpmdError as error:
-                raise SpmdError(f"cannot place {names[0]} of shape {list(x.shape)}: {error}") from None
-    return placements
-
-
-def _matching(names: Iterable[str], pattern: str) -> list[str]:
-    """A plan names every parameter, so a plain name must not cost a search."""
-    if pattern in names:
-        return [pattern]
-    return [name for name in names if fnmatch.fnmatchcase(name, pattern)] if glob.has_magic(pattern) else []

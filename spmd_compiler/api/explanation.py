@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.ir.roles import kind_of_step
 from spmd_compiler.report import Report
 lazy from spmd_compiler.capture.observe import plans_of
 
@@ -15,10 +16,9 @@ def explain(
 
     A function that traces as one graph is planned but not run. One with graph breaks runs once, on every rank.
     """
-    name = getattr(function, "__name__", type(function).__name__)
-    return Report(
-        [
-            report_on(each.local.program, f"{name if each.where.startswith('call ') else each.where}: {each.phase}")
-            for each in plans_of(function, args, kwargs, options or {})
-        ]
-    )
+    graphs = []
+    for phase, program, _ in plans_of(function, args, kwargs, options or {}):
+        graphs.append(
+            report_on(program, f"{program.where}: {kind_of_step(program) if phase == 'inference' else phase}")
+        )
+    return Report(graphs)

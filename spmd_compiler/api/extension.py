@@ -10,13 +10,16 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.api.simulation import SimulatedMesh, assemble, simulate
+from spmd_compiler.api.simulation import assemble, simulate
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import Options
-from spmd_compiler.ir.program import DEMANDS, DISTRIBUTED, LAYOUT, STRATEGY, Program, results
+from spmd_compiler.ir.nodes import results
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
 from spmd_compiler.rules.factoring import Factoring, LabelCut, Option, Strategy
 from spmd_compiler.rules.notation import Rule, RuleFunction, rule_for
 from spmd_compiler.sharding.layout import describe
+from spmd_compiler.sharding.mesh import SimulatedMesh
 from spmd_compiler.sharding.sizes import Symbols, divides, quotient
 from spmd_compiler.solver.vertices import build_vertices
 
@@ -41,12 +44,12 @@ def check_rule(op: Any, *args: Any, meshes: Sequence[Sequence[int]] = ((2,), (3,
     count = 0
     for ranks in meshes:
         mesh = SimulatedMesh(ranks)
-        program = Program(module, mesh, Options.parse({}, None, "cpu", False), Symbols(), fake_mode)
+        program = Program(module, (None,), mesh, Options.parse({}, "cpu"), Symbols(), fake_mode)
         factoring = next(vertex for vertex in build_vertices(program) if vertex.node is node).strategy.factoring
         for strategy in _all_strategies(factoring, mesh.ranks) if factoring else ():
-            node.meta[STRATEGY] = strategy
+            Notes(node).strategy = strategy
             for operand, layout in zip(module.graph.find_nodes(op="placeholder"), strategy.operands, strict=True):
-                operand.meta[LAYOUT] = layout
+                Notes(operand).layout = layout
             try:
                 _compare(program, mesh, strategy, inputs, expected)
             except Exception as error:
@@ -67,14 +70,16 @@ def _single_op_graph(op: Any, args: tuple, kwargs: dict) -> tuple[fx.GraphModule
 
     def placeholder(x: Tensor) -> fx.Node:
         node = graph.placeholder(f"x{len(graph.nodes)}")
-        node.meta = {"val": fake_mode.from_tensor(x.detach()), DISTRIBUTED: True}
+        node.meta["val"] = fake_mode.from_tensor(x.detach())
         return node
 
     node = graph.call_function(op, *pytree.tree_map_only(Tensor, placeholder, (args, kwargs)))
     fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
     with fake_mode:
-        node.meta = {"val": op(*fake_args, **fake_kwargs), DISTRIBUTED: True}
-    graph.output((node,)).meta[DEMANDS] = [None]
+        node.meta["val"] = op(*fake_args, **fake_kwargs)
+    for each in graph.nodes:
+        Notes(each).distributed = True
+    graph.output((node,))
     return fx.GraphModule({}, graph), node, fake_mode
 
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.api.names import names_by_tensor, substituted
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.local import noise
-from spmd_compiler.local.shards import held_positions
+from spmd_compiler.modules.names import names_by_tensor, substituted
 from spmd_compiler.runtime.agreement import first_ranks_generator
-from spmd_compiler.sharding.mesh import Mesh, Placed
+from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
+from spmd_compiler.sharding.shards import held_positions
 
 aten = torch.ops.aten
 
@@ -107,7 +107,7 @@ class _Target:
 
     def whole(self) -> Tensor:
         self.flush()
-        whole = self.tensor.full_tensor() if isinstance(self.tensor, DTensor) else self.tensor
+        whole = gathered(self.tensor) if isinstance(self.tensor, DTensor) else self.tensor
         return whole.clone(memory_format=torch.contiguous_format)
 
     def store(self, whole: Tensor) -> None:

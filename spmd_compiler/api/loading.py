@@ -9,11 +9,11 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.api.names import names_by_tensor, owner_of, uncompiled
 from spmd_compiler.api.tensor_files import DistributedTensors, open_tensors
 from spmd_compiler.api.tensors import empty, have_equal_shards
 from spmd_compiler.base.errors import LIBRARIES, SpmdError
 from spmd_compiler.base.options import suggestion
+from spmd_compiler.modules.names import names_by_tensor, owner_of, uncompiled
 from spmd_compiler.sharding.mesh import Placed
 
 # Constants that older releases of Hugging Face's models stored, and that are now computed.

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.api.names import names_by_tensor, uncompiled
 from spmd_compiler.api.optimizers import parameters_of, place_of_state
 from spmd_compiler.api.tensors import empty, have_equal_shards, local
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.modules.names import names_by_tensor, uncompiled
 from spmd_compiler.sharding.mesh import Placed
 
 

@@ -1,4 +1,4 @@
-"""Putting tensors on a mesh."""
+"""`shard_batch`."""
 
 import copy
 import dataclasses
@@ -14,13 +14,6 @@ from torch.utils import _pytree as pytree
 from spmd_compiler.base.errors import SpmdError, calling_line
 from spmd_compiler.runtime.agreement import require_agreement
 from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, parse_placements
-
-
-def constrain(x: torch.Tensor, layout: LayoutArgument) -> torch.Tensor:
-    """Pins the layout of `x` at this point. A plain tensor passes through, so the program still runs on one device."""
-    if not isinstance(x, DTensor):
-        return x
-    return x.redistribute(placements=parse_placements(layout, x.device_mesh, x.ndim))
 
 
 def shard_batch(batch: Any, mesh: DeviceMesh, layout: LayoutArgument | None = None) -> Any:

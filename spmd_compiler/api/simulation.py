@@ -1,56 +1,33 @@
 """Runs a planned graph for all ranks in this process, a thread each. It needs no process group."""
 
 import concurrent.futures
-import copy
 import dataclasses
 import functools
-import itertools
-import math
 import threading
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from spmd_compiler.ir.program import Program, is_tensor
+from spmd_compiler.ir.nodes import is_tensor
+from spmd_compiler.ir.program import Program
 from spmd_compiler.local.collectives import c10d, reduce_terms
 from spmd_compiler.local.tile import Tile, neutral
 from spmd_compiler.passes.lower import Lowering
 from spmd_compiler.sharding.layout import Layout, Pending, cuts
-from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.mesh import Mesh, SimulatedMesh, axis_name
 from spmd_compiler.sharding.sizes import TensorType
 
 Coordinate = tuple[int, ...]
-
-
-class SimulatedMesh(Mesh):
-    def __init__(self, ranks: Sequence[int], names: tuple[str, ...] | None = None, device_type: str = "cpu") -> None:
-        numbers = torch.arange(math.prod(ranks), device="cpu").view(*ranks)
-        super().__init__(DeviceMesh(device_type, numbers, mesh_dim_names=names, _init_backend=False, _rank=0))
-        self.groups = [SimpleNamespace(group_name=str(axis)) for axis in range(len(ranks))]
-
-    def group_ranks(self, axis: int) -> list[int]:
-        return list(range(self.ranks[axis]))
-
-    def at(self, coordinate: Coordinate) -> SimulatedMesh:
-        mesh = copy.copy(self)
-        mesh.coordinate = coordinate
-        return mesh
-
-    @property
-    def coordinates(self) -> list[Coordinate]:
-        return list(itertools.product(*map(range, self.ranks)))
 
 
 def simulate(program: Program, inputs: Sequence[Any]) -> dict[Coordinate, list[Any]]:
     """Each rank's results for these global inputs. Padding is poisoned, so that a rule that reads it shows."""
     mesh = program.mesh
     assert isinstance(mesh, SimulatedMesh)
-    network, placeholders = _Network(mesh), program.graph.find_nodes(op="placeholder")
+    network, placeholders = _Network(mesh), program.inputs
 
     def run(coordinate: Coordinate) -> list[Any]:
         here = mesh.at(coordinate)
@@ -144,7 +121,7 @@ class _Collectives(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         if func is c10d.wait_tensor.default:
             return args[0]
-        axis = int(args[-1])
+        axis = [*map(axis_name, range(len(self.coordinate)))].index(args[-1])
         me, share = self.coordinate[axis], functools.partial(self.network.share, self.coordinate, axis)
         if func is c10d.all_to_all_single.default:
             pieces = [sent[me] for sent in share(args[0].split(args[2]))]

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler.api.checkpoints import METADATA, Checkpoint
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.local.shards import held_positions
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.shards import held_positions
 
 _INDEX = ".safetensors.index.json"
 _SCALES = ("_scale_inv", "_scale")  # after the key of a float8 weight. Despite the names, both multiply it.

@@ -3,10 +3,10 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import torch._inductor
+from torch import Tensor
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.profiles import Profile, find_profile
@@ -23,35 +23,49 @@ OWN_OPTIONS: dict[str, tuple[type, ...]] = {
 }
 
 
+_PLANNED = "_spmd_plan"  # on a parameter: its plan's options, and the placements of its optimizer state
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     profile: Profile
     memory_price: float  # seconds for a byte that is saved for backward
     recompute: tuple[str, ...]  # the names of modules
     check_ranks: bool
-    inductor: Mapping[str, Any] | None  # None runs the local graphs without Inductor
+    inductor: Mapping[str, Any] | None = None  # its settings. None runs the local graphs without it.
+    draws_as_eager: bool = False
 
     @staticmethod
-    def parse(given: Mapping[str, Any], mode: str | None, device_type: str, use_inductor: bool) -> Options:
+    def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:
+        """`others` are the further names that `given` may have."""
         for name, value in given.items():
-            _check(name, value)
+            _check(name, value, others)
         budgets = {name: given[name] for name in ("bucket_bytes", "keep_gathered_bytes") if name in given}
-        inductor = torch._inductor.list_mode_options(mode or "default")
-        inductor = inductor | {name: value for name, value in given.items() if name not in OWN_OPTIONS}
         return Options(
             dataclasses.replace(find_profile(given.get("profile"), device_type), **budgets),
             given.get("memory_price", 0) / GiB,
             tuple(given.get("recompute", ())),
             given.get("check_ranks", True),
-            inductor if use_inductor else None,
         )
 
 
-def _check(name: str, value: Any) -> None:
+def attach_plan(parameter: Any, options: Mapping[str, Any], state: tuple) -> None:
+    """So that whatever is compiled on the parameter keeps to the plan's budget."""
+    setattr(parameter, _PLANNED, (options, state))
+
+
+def planned_options(inputs: Iterable[Any]) -> dict[str, Any]:
+    return next((getattr(x, _PLANNED)[0] for x in inputs if isinstance(x, Tensor) and hasattr(x, _PLANNED)), {})
+
+
+def planned_state(parameter: Tensor) -> tuple | None:
+    return getattr(parameter, _PLANNED, (None, None))[1]
+
+
+def _check(name: str, value: Any, others: Collection[str]) -> None:
     if name not in OWN_OPTIONS:
-        known = [*OWN_OPTIONS, *torch._inductor.list_options()]
-        if name not in known:
-            raise SpmdError(f"unknown option {name!r}{suggestion(name, known)}")
+        if name not in others:
+            raise SpmdError(f"unknown option {name!r}{suggestion(name, [*OWN_OPTIONS, *others])}")
     elif not isinstance(value, OWN_OPTIONS[name]):
         raise SpmdError(f"the option {name!r} takes a value of type {OWN_OPTIONS[name][0].__name__}, not {value!r}")
     elif isinstance(value, int | float) and not value >= 0:

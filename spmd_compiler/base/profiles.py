@@ -43,6 +43,16 @@ class Profile:
     def __post_init__(self) -> None:
         _check_numbers(self)
 
+    @property
+    def device_type(self) -> str:
+        """Whose kernels and fusion are predicted. Only NCCL is best used by its own collectives, so that tells."""
+        return "cuda" if self.native_collectives else "cpu"
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether compute goes on during a transfer. On a CPU they share the cores."""
+        return self.device_type != "cpu"
+
     def link(self, ranks: int, span: int, ring: bool) -> Link:
         """For groups of `ranks` that each reach over `span` consecutive ranks.
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor.placement_types import _MaskPartial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spmd_compiler.capture.origins import example, origin_of
-from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.shards import shard_shape
 from spmd_compiler.sharding.sizes import UNKNOWN_SIZE
 
 
@@ -113,7 +113,7 @@ def _stand_in(fake: torch.Tensor, placed: Placed | None) -> torch.Tensor:
     if placed is None:
         return torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    local = torch.empty_permuted(ops.shard_shape(shape, placed), order, dtype=fake.dtype, device=fake.device)
+    local = torch.empty_permuted(shard_shape(shape, placed), order, dtype=fake.dtype, device=fake.device)
     spec = DTensorSpec(placed.mesh, placed.placements, TensorMeta(shape, strides, fake.dtype))
     return DTensor(local, spec, requires_grad=False)
 

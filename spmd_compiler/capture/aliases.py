@@ -18,10 +18,10 @@ from spmd_compiler.base.errors import source_line
 from spmd_compiler.capture.advice import shares_storage
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import example, origin_of, storage_of
-from spmd_compiler.ir.program import Demand, Unpinned
+from spmd_compiler.ir.notes import Demand, Unpinned
 from spmd_compiler.runtime.views import copied_view, replay, with_placed_gradient
 from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.mesh import Placed, redistributed
 
 _DISJOINT = {"split", "chunk", "unbind", "split_with_sizes", "tensor_split"}
 
@@ -233,8 +233,8 @@ def _interpret(graph: fx.Graph, results: Any) -> Any:
 
 
 def _to_local(x: DTensor, placed: int, gradient: int) -> torch.Tensor:
-    if x.placements != (placements := ops.placed_at(placed).placements):
-        x = x.redistribute(placements=placements)
+    if x.placements != (target := ops.placed_at(placed)).placements:
+        x = redistributed(x, target)
     return x.to_local(grad_placements=ops.placed_at(gradient).placements)
 
 

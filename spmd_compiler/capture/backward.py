@@ -1,11 +1,13 @@
 """Traces `backward()` and `autograd.grad` only where a graph can do all that autograd would, and guards that."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch._dynamo.exc import Unsupported, unimplemented
+from torch._dynamo.variables import RemovableHandleVariable
+from torch._dynamo.variables.base import Method
 from torch.utils.hooks import RemovableHandle
 
 from spmd_compiler.capture import guards
@@ -36,24 +38,46 @@ def register_hook(register: Callable[[], Any], variable: Any) -> Any:
     if variable.source:
         setattr(example(variable.as_proxy().node), _HAS_HOOKS, True)
     try:
-        return register()
+        handle = register()
     except Unsupported:
         observe_gradient(variable)
         raise
+    return _HandleInGraph(handle.mutation_type) if getattr(handle, "idx", 0) is None else handle
+
+
+class _HandleInGraph(RemovableHandleVariable):
+    """A hook on an intermediate becomes a node, which Dynamo cannot take out again."""
+
+    def remove(self, *_: Any) -> None:
+        _leave_frame_to_autograd("a hook that is removed", "Only eager autograd can remove it.")
+
+    tp_methods: ClassVar = {"remove": Method(remove)}
+
+
+def before_reading(variable: Any, name: str) -> None:
+    if name == "retain_grad":
+        observe_gradient(variable)
+    if name in ("is_leaf", "grad_fn") and variable.source and variable.requires_grad:
+        is_leaf = not variable.has_grad_fn
+        guards.require(variable.source, lambda x: x.is_leaf == is_leaf, "is a leaf or not, as before")
 
 
 def observe_gradient(variable: Any) -> None:
     """The graph must break here. Autograd could not see the uses that the intermediate has had inside it."""
     node = variable.as_proxy().node
     if not variable.source and node.users and example(node).requires_grad:
-        unimplemented(
-            gb_type="gradient of an intermediate that has been used",
-            context=node.name,
-            explanation="Only eager autograd can follow it. Register the hook where the tensor is made.",
-            hints=[],
-            skip_frame=True,
-            preserve_skip_frame_after_inline=True,
-        )
+        _leave_frame_to_autograd("the gradient of a used intermediate", "Register the hook where the tensor is made.")
+
+
+def _leave_frame_to_autograd(what: str, explanation: str) -> None:
+    unimplemented(
+        gb_type=what,
+        context="",
+        explanation=explanation,
+        hints=[],
+        skip_frame=True,
+        preserve_skip_frame_after_inline=True,
+    )
 
 
 def accumulate_in_own_dtype(x: Tensor, gradient: Tensor | None) -> None:

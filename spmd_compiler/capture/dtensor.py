@@ -13,17 +13,16 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables.base import VariableTracker
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
-from torch.distributed.tensor import DTensor, Partial, Shard, _api
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import DTensor, Partial, _api
 
-from spmd_compiler.api import placement
 from spmd_compiler.capture import backward, optimizers
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import Origin, example, origin_of
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import FIRST
-from spmd_compiler.sharding.mesh import Placed, parse_placements
+from spmd_compiler.sharding.mesh import Placed, constrain, parse_placements
+from spmd_compiler.sharding.shards import splits
 
 Stock = Callable[..., Any]
 Variable = Any
@@ -44,9 +43,11 @@ def has_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 
 
 def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
+    backward.before_reading(x, name)
     if name in _ATTRIBUTES and _origin(x):
         return _ATTRIBUTES[name](tx, x)
-    if (name in _METHODS and _origin(x)) or optimizers.was_number(_fake(x)):  # stock would ask the float itself
+    is_numbers_method = optimizers.was_number(_fake(x)) and callable(getattr(torch.Tensor, name, None))
+    if (name in _METHODS and _origin(x)) or is_numbers_method:  # stock would ask the float itself
         return variables.GetAttrVariable(x, name)
     return stock(x, tx, name)
 
@@ -82,11 +83,6 @@ def set_data(stock: Stock, x: Variable, tx: Any, value: Variable) -> Variable:
     if _origin(x) or (value is not None and value.is_tensor() and _origin(value)):
         _leave_to_eager("Assigning to .data, which changes the memory that a tensor names")
     return stock(x, tx, value)
-
-
-def retain_grad(stock: Stock, x: Variable, tx: Any) -> Variable:
-    backward.observe_gradient(x)
-    return stock(x, tx)
 
 
 def inline_region(stock: Stock, region: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
@@ -221,9 +217,8 @@ def _from_local(
         x = _from_first_rank(tx, x, placed.mesh, [p.is_replicate() for p in placed.placements])
     if shape is None or (shape.is_python_constant() and shape.as_python_constant() is None):
         counts = [1] * x.ndim
-        for ranks, each in zip(placed.mesh.shape, placed.placements, strict=True):
-            if isinstance(each, Shard | _StridedShard):
-                counts[each.dim] *= ranks
+        for dim, _, ranks, _ in splits(placed):
+            counts[dim] *= ranks
         arguments = [x, VariableTracker.build(tx, tuple(counts))]
         shape = variables.UserFunctionVariable(_times).call_function(tx, arguments, {})
     return _linked(_emit(tx, ops.from_local, x, shape, placed, _gradient(placed, grad_placements, x.ndim)))
@@ -288,7 +283,7 @@ _METHODS: dict[str, Callable[..., Variable]] = {
     "redistribute": _redistribute,
 }
 _FUNCTIONS: dict[Any, Callable[..., Variable]] = {
-    placement.constrain: _constrain,
+    constrain: _constrain,
     DTensor.from_local: _from_local,
     _api.distribute_tensor: _distribute_tensor,
     **{

@@ -3,6 +3,7 @@
 Stock DTensor could refuse those ops or get them wrong. So for the length of a compiled call, each is compiled alone.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -91,6 +92,10 @@ class Fragments:
         torch._dynamo.eval_frame.skip_code(compiled.__code__)
         return _stock_checkpoint(compiled, *args, **kwargs)
 
+    def set_(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._dispatch(sys._getframe(2), stock, args, kwargs)
+
     def _dispatch(self, caller: types.FrameType, func: Any, args: tuple, kwargs: dict) -> Any:
         name = getattr(func, "__name__", "")
         rebinds = func == _SET_DATA or (name == "set_" and len(args) == 2 and isinstance(args[1], torch.Tensor))
@@ -132,12 +137,13 @@ def _compile(function: Callable[..., Any], backend: Callable[..., Any]) -> Calla
 
 
 @torch.compiler.disable
-def fresh_caller() -> Callable[..., Any]:
+def fresh_caller(name: str = "call") -> Callable[..., Any]:
     """Calls its first argument."""
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    call.__name__ = name
     return with_own_cache(call)
 
 
@@ -148,6 +154,10 @@ def with_own_cache(function: Any) -> Callable[..., Any]:
     copy = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def with_recompile_limit(limit: int) -> contextlib.AbstractContextManager:
+    return torch._dynamo.config.patch(recompile_limit=limit)
 
 
 def trace_from_own_frame(compiled: Any) -> None:

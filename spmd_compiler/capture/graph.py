@@ -1,70 +1,66 @@
 """Takes a graph from Dynamo: finds what it says about DTensors, and hands it to AOTAutograd."""
 
-import dataclasses
-import functools
+import collections
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._inductor.compile_fx import compile_fx
-from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.functions import FloorDiv
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils._sympy.functions import FloorDiv, Mod
 
-from spmd_compiler.base.options import Options
-from spmd_compiler.capture import guards, links
+from spmd_compiler.base.options import planned_options
+from spmd_compiler.capture import guards, inductor, links
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.aliases import separate_views
-from spmd_compiler.capture.aot import Compilation, readable
+from spmd_compiler.capture.aot import Compilation
+from spmd_compiler.capture.kernels import open_kernel
+from spmd_compiler.capture.naming import place_of
 from spmd_compiler.capture.origins import Origin, example, origin_of
-from spmd_compiler.ir.program import Demand, Unpinned
-from spmd_compiler.planning.plans import planned_options
+from spmd_compiler.capture.reading import Trace
+from spmd_compiler.ir.nodes import mark_for_recompute
+from spmd_compiler.ir.notes import Demand, Unpinned
 from spmd_compiler.runtime.boundary import has_plain_shard
 from spmd_compiler.runtime.views import CopiedView
 from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.shards import splits
 from spmd_compiler.sharding.sizes import Symbols
 
 
 def compile_graph(
-    module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
+    module: fx.GraphModule,
+    inputs: list[Any],
+    given: Mapping[str, Any],
+    mode: str | None,
+    use_inductor: bool,
+    lowers: bool = True,
 ) -> Callable[..., Any]:
-    tx = InstructionTranslator.current_tx()
-    traced_inputs = guards.take_inputs(tx)
-    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
-    fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node)) if origin_of(x)}.values()
-    dtensors = [(fake, origin) for fake in fakes if (origin := origin_of(fake))]
-    if not dtensors:
-        inductor = Options.parse(given, mode, "cpu", use_inductor).inductor
-        return module.forward if inductor is None else compile_fx(module, inputs, config_patches=dict(inductor))
-
-    mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
-    options = Options.parse(planned_options(inputs) | dict(given), mode, mesh.device_mesh.device_type, use_inductor)
-    where = f"{tx.f_code.co_name.partition('#')[0]} ({tx.f_code.co_filename}:{tx.f_code.co_firstlineno})"
-    if not all(has_plain_shard(x) for _, x, _ in traced_inputs if isinstance(x, DTensor)):
-        options = dataclasses.replace(options, inductor=None)  # only its own ops can read a subclass
-    for node in nodes:
-        _open_kernel(node)
-    _mark_for_recompute(module.graph, options.recompute)
+    traced_inputs = guards.take_inputs(InstructionTranslator.current_tx())
+    if traced_inputs:
+        guards.guard_global_hooks(traced_inputs[0].source)
+    # Only its own ops can read a subclass.
+    are_plain = all(has_plain_shard(x) for _, x, _ in traced_inputs if isinstance(x, DTensor))
+    if not (trace := trace_of(module, inputs, given, mode, use_inductor and are_plain)):
+        settings = inductor.parse_options(given, mode, "cpu", use_inductor).inductor
+        if settings is not None:
+            return compile_fx(module, inputs, config_patches=dict(settings))
+        fx._lazy_graph_module._LazyGraphModule.force_recompile(module)
+        return module.forward
     merged = links.merge_inputs(module, inputs)
-    demands = _demands(module.graph, mesh)
-    epilogue = separate_views(module, demands)
-    links.carry_writes(module.graph)
-    for graph in graphs:
-        graph.owning_module.recompile()
-    compilation = Compilation(module, inputs, mesh, options, _guard_multiples(dtensors), demands, where)
-    compiled = compilation.compile()
+    epilogue = separate_views(module, trace.demands)
+    links.carry_writes(module)
+    compilation = Compilation(trace, lowers)
     guards.guard_sharing(traced_inputs, merged | compilation.written_storages)
     copies = [index for index, x in enumerate(inputs) if isinstance(x, CopiedView)]
-    dependencies = compilation.dependencies
+    compiled, dependencies = compilation.call, compilation.dependencies
 
     def run(*args: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():  # nothing in here is a fragment
@@ -77,6 +73,27 @@ def compile_graph(
             return epilogue(results) if epilogue else results
 
     return run
+
+
+def trace_of(
+    module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
+) -> Trace | None:
+    """None if the graph has no DTensor."""
+    parts = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+    nodes = [node for part in parts for node in part.graph.nodes]
+    fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node))}.values()
+    if not (dtensors := [(fake, origin) for fake in fakes if (origin := origin_of(fake))]):
+        return None
+    mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
+    given = planned_options(inputs) | dict(given)
+    options = inductor.parse_options(given, mode, mesh.device_mesh.device_type, use_inductor)
+    for node in nodes:
+        open_kernel(node)
+    for part in parts:
+        part.recompile()
+    mark_for_recompute(module.graph, options.recompute)
+    where = place_of(InstructionTranslator.current_tx().f_code)
+    return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, _guard_multiples(dtensors), where)
 
 
 def _demands(graph: fx.Graph, mesh: Mesh) -> list[Demand]:
@@ -100,59 +117,22 @@ def _demands(graph: fx.Graph, mesh: Mesh) -> list[Demand]:
     return [demand(example(node)) for node in graph.output_node().args[0]]
 
 
-def _guard_multiples(dtensors: list[tuple[torch.Tensor, Origin]]) -> Symbols:
-    """A symbolic dim that is cut twice, or in strides, has a regular layout only where it divides evenly."""
+def _guard_multiples(dtensors: list[tuple[Tensor, Origin]]) -> Symbols:
+    """A symbolic dim that is cut twice, cut in strides, or split by a view has regular layouts only if it divides."""
+    factors: dict[sympy.Expr, int] = collections.defaultdict(lambda: 1)  # as `view(..., -1, 64)` leaves 64
+    for size in (size for fake, _ in dtensors for size in fake.shape if isinstance(size, torch.SymInt)):
+        if isinstance(part := size.node.expr, FloorDiv) and part.base.is_Symbol and part.divisor.is_Integer:
+            remainder = size.node.shape_env.simplify(Mod(part.base, part.divisor))
+            factors[part.base] = math.lcm(factors[part.base], int(part.divisor) if remainder == 0 else 1)
     symbols = Symbols()
     for fake, origin in dtensors:
-        cuts = [
-            (p.dim, ranks, getattr(p, "split_factor", 1))
-            for ranks, p in zip(origin.mesh.shape, origin.placed.placements if origin.placed else (), strict=False)
-            if isinstance(p, Shard | _StridedShard)
-        ]
-        for dim, group in itertools.groupby(sorted(cuts), key=lambda cut: cut[0]):
-            _, ranks, strides = zip(*group, strict=True)
-            size, divisor = (
-                fake.shape[dim],
-                math.lcm(math.prod(ranks), *map(math.prod, zip(ranks, strides, strict=True))),
-            )
-            if (
-                isinstance(size, torch.SymInt)
-                and divisor > max(ranks)
-                and size.node.expr.is_Symbol
-                and size % divisor == 0
-            ):
-                symbols.multiples[size.node.expr] = divisor * FloorDiv(size.node.expr, divisor)
+        cuts = sorted(splits(origin.placed)) if origin.placed else []
+        for dim, group in itertools.groupby(cuts, key=lambda cut: cut[0]):
+            _, blocks, ranks, _ = zip(*group, strict=True)
+            if isinstance(size := fake.shape[dim], torch.SymInt) and (symbol := size.node.expr).is_Symbol:
+                regular = math.lcm(math.prod(ranks), *map(operator.mul, ranks, blocks, strict=True))
+                for divisor in (math.lcm(regular, math.prod(ranks) * factors[symbol]), regular):
+                    if divisor > max(ranks) and size % divisor == 0:
+                        symbols.multiples[symbol] = divisor * FloorDiv(symbol, divisor)
+                        break
     return symbols
-
-
-def _mark_for_recompute(graph: fx.Graph, names: tuple[str, ...]) -> None:
-    """Leaves on the ops of these modules the tags that `torch.utils.checkpoint` would."""
-
-    @functools.cache
-    def region(source: str) -> int | None:
-        path = "." + readable(source)
-        return next((-1 - index for index, name in enumerate(names) if path.endswith(f".{name}")), None)
-
-    for node in graph.nodes if names else ():
-        outermost_first = (region(source) for source, _ in node.meta.get("nn_module_stack", {}).values())
-        if node.op != "placeholder" and (number := next(filter(None, outermost_first), None)):
-            node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": number}
-
-
-def _open_kernel(node: fx.Node) -> None:
-    """Attention's own dropout would depend on the layout, and oneDNN's LSTM hides its saved values in a workspace."""
-    is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
-    if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
-        node.target = _unfused_attention
-    if node.target is torch.lstm:
-        node.target = _unfused_lstm
-
-
-def _unfused_lstm(*args: Any, **kwargs: Any) -> Any:
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        return torch.lstm(*args, **kwargs)
-
-
-def _unfused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    with sdpa_kernel(SDPBackend.MATH):
-        return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)

@@ -2,21 +2,23 @@
 
 import collections
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import builder
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Guard, Source
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 
+from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.capture import origins
 from spmd_compiler.runtime.boundary import has_plain_shard
+from spmd_compiler.runtime.views import CopiedView, lost_write
 
 
 class Input(NamedTuple):
@@ -42,15 +44,21 @@ def require(source: Source, holds: Callable[[Any], bool], description: str) -> N
     install_guard(source.make_guard(SPMD_MATCH))
 
 
+def has_local_guards(stock: Callable[[Any], bool], x: Any) -> bool:
+    """Once a DTensor is a graph input, the only question left about its class is whether to guard its local tensor."""
+    return stock(x) and not (isinstance(x, DTensor) and x in InstructionTranslator.current_tx().output.side_effects)
+
+
+def guard_global_hooks(source: Source) -> None:
+    """Dynamo does not guard what lives in torch's own modules. Any `source` will do."""
+    module = torch.nn.modules.module
+    tables = [vars(module)[f"_global_{way}_{when}hooks"] for way in ("forward", "backward") for when in ("", "pre_")]
+    traced = [dict(table) for table in tables]
+    require(source, lambda _: tables == traced, "meets the same global module hooks")
+
+
 def wrap_dtensor(stock: Callable[..., Any], self: Any, x: DTensor) -> Any:
-    is_subclass = builder.is_traceable_wrapper_subclass
-
-    def all_but_last_question(value: Any) -> bool:
-        """Once `x` is a graph input, the only question left is whether to guard its local tensor."""
-        return is_subclass(value) and not (value is x and x in self.tx.output.side_effects)
-
-    with mock.patch.object(builder, "is_traceable_wrapper_subclass", all_but_last_question):
-        variable = stock(self, x)
+    variable = stock(self, x)
     in_list = getattr(getattr(self.source, "base", None), "local_name", None) == "inputs"
     if not (in_list and compiled_autograd.in_compiled_autograd_region):  # there, stock Dynamo guards the whole tensor
         self.install_guards(GuardBuilder.TENSOR_MATCH)
@@ -121,3 +129,28 @@ def guard_sharing(inputs: list[Input], watched: Collection[int]) -> None:
     traced = sharing()
     if indices:
         install_guard(inputs[indices[0]].source.make_guard(SHARING_MATCH))
+
+
+def check_writes(written: list[tuple[str, Any]], arguments: Mapping[fx.Node, Tensor], where: str) -> set[int]:
+    """Refuses a write that would not reach everything that it reaches on one device. Returns the storages written."""
+    by_storage = collections.defaultdict(list)
+    for node, x in arguments.items():
+        if isinstance(x, CopiedView) and any(x is each or x.base is each for _, each in written):
+            raise lost_write(x.made_at)
+        if node.users and x.layout is torch.strided:
+            by_storage[storage_address(x)].append(x)
+    written = [(name, x) for name, x in written if x is not None and x.layout is torch.strided]
+    for name, x in written:
+        for other in by_storage[storage_address(x)]:
+            pair = [memory_of(x), memory_of(other)]
+            is_unknown = other is not x and (isinstance(x, DTensor) or isinstance(other, DTensor))
+            if is_unknown and all(map(Tensor.numel, pair)) and compute_overlapping_tensors(pair, symbolic=False):
+                raise shared_storage(name, where)
+    return {storage_address(x) for _, x in written}
+
+
+def shared_storage(name: str, where: str) -> SpmdError:
+    return SpmdError(
+        f"{where} writes to {name}, which shares memory with another argument without being a view of the same "
+        "DTensor. Pass one DTensor and take the views inside the function, or pass a clone."
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -11,13 +11,14 @@ from torch import fx
 from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, inductor_prims
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-from torch._inductor.decomposition import select_decomp_table  # noqa: F401
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
-from spmd_compiler.base.options import Options
-from spmd_compiler.compiler import LocalProgram
-from spmd_compiler.ir.program import PARAMETER, is_tensor
+from spmd_compiler.base.options import OWN_OPTIONS, Options
+from spmd_compiler.ir.nodes import is_tensor
+from spmd_compiler.runtime.calling import Boxed
+from spmd_compiler.runtime.executable import Signature
+from spmd_compiler.sharding import ops
 
 DEFAULTS = {
     # Our schedule is the same on every rank. These would reorder by local sizes, which are not.
@@ -37,18 +38,31 @@ class SharedState:
     device: BoxedDeviceIndex = dataclasses.field(default_factory=lambda: BoxedDeviceIndex(None))
 
 
+def parse_options(given: Mapping[str, Any], mode: str | None, device_type: str, use_inductor: bool) -> Options:
+    """Any of Inductor's own options may stand beside ours."""
+    options = Options.parse(given, device_type, torch._inductor.list_options() if given.keys() - OWN_OPTIONS else ())
+    settings = torch._inductor.list_mode_options(mode or "default")
+    settings = settings | {name: value for name, value in given.items() if name not in OWN_OPTIONS}
+    draws_as_eager = (use_inductor and settings.get("fallback_random")) or config.fallback_random
+    return dataclasses.replace(options, inductor=settings if use_inductor else None, draws_as_eager=draws_as_eager)
+
+
 def configured(options: Options) -> contextlib.AbstractContextManager:
     return config.patch(DEFAULTS | dict(options.inductor or {}))
 
 
-def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Callable[[list[Any]], Any]:
+def compile_local(
+    module: fx.GraphModule, signature: Signature, device: torch.device, phase: str, shared: SharedState
+) -> Boxed:
     context = TracingContext.get()
     if shared.cudagraphs is None:
         shared.cudagraphs = BoxedBool(config.triton.cudagraphs)
     # CUDA graphs work in place on these, which they must for whatever a step writes to.
-    static = [
-        i for i, node in enumerate(local.placeholders) if node.meta.get(PARAMETER) or i in local.signature.written
-    ]
+    static = sorted({*signature.weights, *signature.written})
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    for node in module.graph.find_nodes(op="call_function", target=ops.stored):
+        _store(node, list(node.users)).args = node.args
+        module.graph.erase_node(node)
     with (
         V.set_fake_mode(context.fake_mode),
         torch.no_grad(),
@@ -56,8 +70,7 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
         mock.patch.object(context, "fw_metadata", None),
         TracingContext.report_output_strides(),
     ):
-        device = torch.device(local.program.mesh.device_mesh.device_type)
-        module = compile_fx._recursive_joint_graph_passes(local.module, input_device=device)
+        module = compile_fx._recursive_joint_graph_passes(module, input_device=device)
         if device.type == "cpu":
             _compute_scalars_once(module.graph)
             module.recompile()
@@ -66,7 +79,7 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
         compile_fx._recursive_record_user_visible_output_idxs(module)
         compiled = compile_fx.compile_fx_inner(
             module,
-            local.inputs,
+            examples,
             static_input_idxs=static,
             cudagraphs=shared.cudagraphs,
             boxed_forward_device_index=shared.device,
@@ -85,11 +98,17 @@ def compile_local(local: LocalProgram, phase: str, shared: SharedState) -> Calla
 def _compute_scalars_once(graph: fx.Graph) -> None:
     """Inductor would inline a scalar's arithmetic, such as Adam's powers, into the innermost loop of its readers."""
     for node in list(graph.nodes):
-        if is_tensor(node) and node.meta["val"].ndim == 0 and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            readers = [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]
-            if readers:
-                with graph.inserting_after(node):
-                    stored = graph.call_function(inductor_prims.force_stride_order, (node, []))
-                stored.meta["val"] = node.meta["val"]
-                for reader in readers:
-                    reader.replace_input_with(node, stored)
+        is_scalar = (
+            is_tensor(node) and not node.meta["val"].ndim and torch.Tag.pointwise in getattr(node.target, "tags", ())
+        )
+        if is_scalar and (readers := [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]):
+            _store(node, readers)
+
+
+def _store(node: fx.Node, readers: list[fx.Node]) -> fx.Node:
+    with node.graph.inserting_after(node):
+        stored = node.graph.call_function(inductor_prims.force_stride_order, (node, []))
+    stored.meta["val"] = node.meta["val"]
+    for reader in readers:
+        reader.replace_input_with(node, stored)
+    return stored

@@ -8,6 +8,7 @@ from torch._dynamo import variables
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
+from torch._subclasses.meta_utils import safe_grad
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.capture import backward, guards
@@ -18,7 +19,7 @@ def wrap_tensor(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any
     if isinstance(x, CopiedView):
         replays = x.can_be_replayed()
         guards.require(builder.source, lambda x: type(x) is CopiedView and x.can_be_replayed() == replays, "is a view")
-        if replays:
+        if replays and not builder.tx.output.should_exit:  # by then it is only passed on, and nothing can be inlined
             return _view_of_base(builder, x)
     variable = guards.wrap_dtensor(stock, builder, x) if isinstance(x, DTensor) else stock(builder, x)
     guards.inputs_of(builder.tx).append(guards.Input(builder.source, x, variable))
@@ -37,7 +38,7 @@ def _view_of_base(builder: Any, view: CopiedView) -> Any:
 
 def forget_gradient(stock: Callable[[Any], bool], x: Any) -> bool:
     """Dynamo gives up on a tensor whose gradient has another dtype, though it reads gradients from the real tensor."""
-    return stock(x) and x.grad is not None and x.grad.dtype == x.dtype
+    return stock(x) and getattr(safe_grad(x), "dtype", None) == x.dtype
 
 
 def keep_pending_shards(stock: Callable[..., Any], x: Any, *args: Any) -> Any:

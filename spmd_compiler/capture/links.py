@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._guards import TracingContext
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
@@ -26,7 +27,8 @@ def merge_inputs(module: fx.GraphModule, inputs: list[Any]) -> set[int]:
     Returns the addresses of the storages for which it did.
     """
     graph = module.graph
-    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
+    placeholders = graph.find_nodes(op="placeholder")
+    values = dict(zip(placeholders, inputs, strict=False))
     values |= {node: operator.attrgetter(node.target)(module) for node in graph.find_nodes(op="get_attr")}
     tensors = {node: x for node, x in values.items() if isinstance(x, Tensor) and x.layout is torch.strided}
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -38,8 +40,11 @@ def merge_inputs(module: fx.GraphModule, inputs: list[Any]) -> set[int]:
         memory = memory_of(x)
         key = (storage_of(memory), memory.storage_offset(), memory.shape, memory.stride(), memory.dtype)
         owner = owners.setdefault(key, node) if isinstance(x, DTensor) else owners.get(key, node)
-        if owner is node or x.requires_grad or storage_of(example(node)) == storage_of(example(owner)):
+        if owner is node or x.requires_grad or example(node) is example(owner):
             continue
+        alias_in_trace = storage_of(example(node)) == storage_of(example(owner))
+        if alias_in_trace and (x._base is not None or tensors[owner]._base is not None or node.op != "placeholder"):
+            continue  # AOTAutograd takes views from their base again
         placed = Placed.of(tensors[owner])
         if isinstance(x, DTensor) and (Placed.of(x), x.shape) != (placed, tensors[owner].shape):
             continue
@@ -47,6 +52,10 @@ def merge_inputs(module: fx.GraphModule, inputs: list[Any]) -> set[int]:
         if first_use is not None:
             _derive(node, owner, placed, first_use)
             merged.add(storage_address(x))
+        if alias_in_trace:  # as from detach(). AOTAutograd would rebuild both from a storage that a DTensor lacks.
+            contexts = TracingContext.get().tensor_to_context
+            inputs[index := placeholders.index(node)] = DTensor(x._local_tensor, x._spec, requires_grad=False)
+            contexts[inputs[index]] = contexts[x]
     return merged
 
 
@@ -64,8 +73,9 @@ def _derive(node: fx.Node, owner: fx.Node, placed: Placed, first_use: fx.Node) -
     node.replace_all_uses_with(derived)
 
 
-def carry_writes(graph: fx.Graph) -> None:
+def carry_writes(module: fx.GraphModule) -> None:
     """Only AOTAutograd knows which ops write. So each op on linked memory is followed by a call that asks it."""
+    graph = module.graph
     links = [node for node in graph.nodes if node.meta.get(LINK)]
     if not links:
         return
@@ -82,6 +92,7 @@ def carry_writes(graph: fx.Graph) -> None:
             if not linked.isdisjoint(map(storage_of, operands)):
                 with graph.inserting_after(node):
                     graph.call_function(_carry, (pairs,))
+    module.recompile()
 
 
 @dataclasses.dataclass

@@ -1,17 +1,19 @@
 """Creates an optimizer's state while its first step is traced. That step then has the same graph as all later ones."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch._dynamo.variables.base import VariableTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.base.errors import SpmdError, calling_line
-from spmd_compiler.capture.origins import example, origin_of
-from spmd_compiler.planning.plans import planned_state
+from spmd_compiler.base.options import planned_state
+from spmd_compiler.capture.guards import inputs_of
+from spmd_compiler.sharding.layout import batch_axes
 from spmd_compiler.sharding.mesh import Placed, cut_further
 
 
@@ -20,7 +22,7 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
     optimizer = traced.value
     if optimizer.state in tx.output.side_effects:  # Dynamo has read it, and would guard on changes that it never saw
         return
-    batch_axes = functools.cache(functools.partial(_batch_axes, tx))
+    axes_of = functools.cache(functools.partial(_batch_axes, tx))
     for real, parameter in _with_gradients(tx, traced):
         if not optimizer.state.get(parameter):
             before, parameter.grad = parameter.grad, parameter.detach()
@@ -31,7 +33,7 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
         for name, x in list(optimizer.state.get(parameter, {}).items()):  # also what was loaded from a checkpoint
             if isinstance(x, DTensor):
                 if not real.get("fused"):  # run eagerly, a fused kernel would silently mix unlike shards
-                    _shard(x, parameter, batch_axes(x.device_mesh))
+                    _shard(x, parameter, axes_of(x.device_mesh))
             elif isinstance(x, torch.Tensor):
                 optimizer.state[parameter][name] = x.to(parameter.device)
 
@@ -51,21 +53,18 @@ def _with_gradients(tx: Any, traced: Any) -> Iterator[tuple[dict, torch.Tensor]]
                 yield real, parameter
 
 
-def _batch_axes(tx: Any, mesh: DeviceMesh) -> set[int]:
-    inputs = [example(variable.as_proxy().node) for variable in tx.output.input_source_to_var.values()]
-    placed = [origin.placed for x in inputs if (origin := origin_of(x)) and not x.requires_grad]
-    return {
-        axis for each in placed if each and each.mesh == mesh for axis, p in enumerate(each.placements) if p.is_shard(0)
-    }
+def _batch_axes(tx: Any, mesh: DeviceMesh) -> frozenset[int]:
+    data = [x for _, x, _ in inputs_of(tx) if isinstance(x, DTensor) and not x.requires_grad]
+    return batch_axes(x.placements for x in data if x.device_mesh == mesh and not isinstance(x, nn.Parameter))
 
 
-def _shard(x: DTensor, parameter: torch.Tensor, batch_axes: set[int]) -> None:
+def _shard(x: DTensor, parameter: torch.Tensor, axes: Iterable[int]) -> None:
     """Where the batch is cut, a gradient is reduced anyway. Updating a shard and gathering costs no more bytes.
 
     It is the same tensor afterwards, since the user may hold it. If they hold a view of it, it stays as it is.
     """
     planned = planned_state(parameter) if x.shape == parameter.shape else None
-    placements = planned or cut_further(Placed.of(x), x.shape, batch_axes).placements
+    placements = planned or cut_further(Placed.of(x), x.shape, axes).placements
     if placements != x.placements and not _has_aliases(x._local_tensor):
         sharded = x.redistribute(placements=placements).clone()
         x._local_tensor = sharded._local_tensor

@@ -14,6 +14,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.optim.optimizer import _get_value
 
+from spmd_compiler.capture.naming import path_of
 from spmd_compiler.capture.optimizer_state import create_state
 from spmd_compiler.capture.origins import example
 
@@ -97,9 +98,12 @@ def wrap_literal(stock: Callable[..., Any], builder: Any, value: Any) -> Any:
 
 def _is_scheduled(tx: Any, source: Any) -> bool:
     """The learning rate; and Adam's first beta, if a cyclic schedule has left its bounds in the group."""
-    if re.search(r"param_groups.*\['betas'\]\[0\]$", source.name):
-        return "base_momentum" in tx.output.resolve_source_value(source.base.base)
-    return bool(re.search(r"param_groups.*\['lr'\]$", source.name))
+    match path_of(source):
+        case [*_, ".param_groups", _, "['betas']", "[0]"]:
+            return "base_momentum" in tx.output.resolve_source_value(source.base.base)
+        case [*_, ".param_groups", _, "['lr']"]:
+            return True
+    return False
 
 
 def was_number(fake: torch.Tensor) -> bool:

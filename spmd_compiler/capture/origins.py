@@ -9,8 +9,7 @@ import torch
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_int
-from torch.utils._sympy.functions import FloorDiv
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from spmd_compiler.base.errors import SpmdError, source_line
 from spmd_compiler.sharding import ops
@@ -91,25 +90,10 @@ def record_result(stock: Callable[..., Any], cls: Any, tx: Any, proxy: fx.Proxy,
     fake = example(node)
     if not hasattr(fake, _TAG):
         setattr(fake, _TAG, _infer(node))
-        if origin_of(fake):
-            _fix_head_count(node)
     elif node.target == "copy_" and not origin_of(fake):  # how Dynamo traces an in-place collective
         source = getattr(example(node.args[1]), _TAG, None)
         setattr(fake, _TAG, source if isinstance(source, LocalShard) else None)
     return variable
-
-
-def _fix_head_count(node: fx.Node) -> None:
-    """Under `dynamic=True`, a weight that is not a Parameter has symbolic sizes. Split as in `view(..., -1, 64)`, its
-    features would have no factor that a cut could lie in. So they become static, as a Parameter's are."""
-    source = node.args[0] if node.target in ("view", "reshape", "unflatten") else None
-    if getattr(source, "target", None) is torch.nn.functional.linear:
-        features = example(source).shape[-1]
-        quotients = [size.node.expr for size in example(node).shape if isinstance(size, torch.SymInt)]
-        if isinstance(features, torch.SymInt) and any(
-            isinstance(size, FloorDiv) and size.base == features.node.expr for size in quotients
-        ):
-            guard_int(features)
 
 
 def _infer(node: fx.Node) -> Origin | LocalShard | None:

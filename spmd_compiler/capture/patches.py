@@ -1,10 +1,14 @@
-"""The list of changes to torch. They hold only while Dynamo, under its lock, converts a frame for our backends."""
+"""Every change that is made to torch, with its reason.
+
+Beside these, capture sets fields of objects that belong to one compilation of ours: the fake tensor converter's
+`export` (optimizers.py), the `fw_metadata` (aot.py, inductor.py), and its node's `saved_tensors` (results.py).
+"""
 
 import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,27 +19,34 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._dynamo.variables import builder, builtin
+from torch._dynamo.variables import builder, builtin, ctx_manager
 from torch._dynamo.variables.invoke_subgraph import InvokeSubgraphHigherOrderVariable
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import frontend_utils
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._subclasses import meta_utils
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.capture import aot, dtensor, guards, inputs, optimizers, origins
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
+from spmd_compiler.capture.graph import compile_graph
+from spmd_compiler.capture.kernels import autocast_on_cpu
+from spmd_compiler.runtime.agreement import rehearse
 
 TORCH = "2.16"
 
 
 class Patch(NamedTuple):
-    owner: Any
+    owners: Any  # one, or a tuple
     name: str
     replacement: Callable[..., Any]  # takes the stock function first
     reason: str
 
 
+# These hold only while Dynamo, under its lock, converts a frame for one of our backends.
 PATCHES = {
     "plain fakes": Patch(
         meta_utils, "is_traceable_wrapper_subclass", origins.hides_dtensor, "Fake a DTensor as its global tensor."
@@ -43,9 +54,10 @@ PATCHES = {
     "views": Patch(
         meta_utils.MetaTensorDescriber, "describe_tensor", origins.describe_globally, "Inputs alias as on one device."
     ),
-    "no local guards": Patch(
-        builder.VariableBuilder, "wrap_tensor", inputs.wrap_tensor, "Stock guards differ by rank and miss the shape."
+    "tensors": Patch(
+        builder.VariableBuilder, "wrap_tensor", inputs.wrap_tensor, "Guard global shapes, and note leaves."
     ),
+    "no local guards": Patch(builder, "is_traceable_wrapper_subclass", guards.has_local_guards, "They differ by rank."),
     "inputs": Patch(
         builder, "wrap_to_fake_tensor_and_record", guards.record_input, "Note and guard each input's placements."
     ),
@@ -56,16 +68,18 @@ PATCHES = {
     "parameter type": Patch(
         builtin, "is_traceable_wrapper_subclass", dtensor.is_subclass, "For isinstance(x, Parameter) on a DTensor."
     ),
-    "attributes": Patch(variables.TensorVariable, "dynamic_getattr", dtensor.get_attribute, "For x.placements."),
+    "attributes": Patch(
+        variables.TensorVariable, "tp_getattro_impl", dtensor.get_attribute, "For x.placements, x.is_leaf."
+    ),
     "hasattr": Patch(
         variables.TensorVariable, "call_obj_hasattr", dtensor.has_attribute, "For hasattr(x, 'to_local')."
     ),
     "methods": Patch(variables.TensorVariable, "call_method", dtensor.call_method, "For x.redistribute(...)."),
-    "from_local": Patch(
-        variables.TorchInGraphFunctionVariable, "call_function", dtensor.call_function, "For from_local."
-    ),
     "functions": Patch(
-        variables.UserFunctionVariable, "call_function", dtensor.call_function, "For constrain and the factories."
+        (variables.TorchInGraphFunctionVariable, variables.UserFunctionVariable),
+        "call_function",
+        dtensor.call_function,
+        "For from_local, constrain and the factories.",
     ),
     "optimizers": Patch(
         InstructionTranslatorBase, "call_function", optimizers.call_function, "Trace torch.optim without graph breaks."
@@ -75,9 +89,6 @@ PATCHES = {
     ),
     "data": Patch(
         variables.TensorVariable.tp_getset["data"], "setter", dtensor.set_data, "A graph cannot rebind a shard."
-    ),
-    "retain_grad": Patch(
-        variables.TensorVariable, "method_attr_retain_grad", dtensor.retain_grad, "A break would hide earlier uses."
     ),
     "regions": Patch(
         InvokeSubgraphHigherOrderVariable, "call_function", dtensor.inline_region, "A reused region loses gradients."
@@ -89,7 +100,12 @@ PATCHES = {
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", aot.process_tangent, "Let DTensor gradients in."
     ),
+    "random state": Patch(
+        partitioners, "has_recomputable_rng_ops", aot.recomputes_draws, "Attention only seems to draw."
+    ),
+    "draws": Patch(partitioners, "choose_saved_values_set", aot.save_draws, "A memory budget must not draw anew."),
 }
+WHILE_PLANNING = [Patch(ctx_manager.AutocastModeVariable, "create", autocast_on_cpu, "There may be no GPU here.")]
 
 # What Dynamo leaves to eager would run on stock DTensor, which may refuse it.
 DYNAMO_CONFIG = {
@@ -111,38 +127,48 @@ def _deferred_logging() -> dict[str, Any]:
     return {"reorderable_logging_functions": torch._dynamo.config.reorderable_logging_functions | added}
 
 
+def claim[Backend: Callable[..., Any]](backend: Backend) -> Backend:
+    """Makes `backend` one of ours."""
+    vars(backend)["_dynamo_backend_init"] = _install
+    return backend
+
+
 @functools.cache
-def install(spmd: Callable, spmd_eager: Callable) -> None:
+def _install() -> None:
     """The lasting changes, all inert for other backends. `torch.compile` offers a backend none of these hooks."""
     check_version(torch.__version__)
 
     def is_ours(compiler: Any) -> bool:
-        while compiler and compiler is not spmd and compiler is not spmd_eager:
+        while compiler and getattr(compiler, "__dict__", {}).get("_dynamo_backend_init") is not _install:
             compiler = getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(compiler, "compiler_fn", None)
         return bool(compiler)
 
     def compile_frame(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with (
-            _applied()
-            if is_ours(signature.bind(*args, **kwargs).arguments["compiler_fn"])
-            else contextlib.nullcontext()
-        ):
+        compiler = signature.bind(*args, **kwargs).arguments["compiler_fn"]
+        with _converting() if is_ours(compiler) else contextlib.nullcontext():
             return stock(*args, **kwargs)
-
-    def context_of_calls(wrapper: Any) -> Callable[[], Any]:
-        return (lambda: fragments) if is_ours(wrapper) else contextlib.nullcontext
 
     def initialize_module(stock: Callable[[Any], None], module: Any) -> None:
         stock(module)
         if is_ours(module.dynamo_ctx.callback):
             trace_from_own_frame(module)
 
-    fragments = Fragments(spmd_eager, is_ours)
-    signature = inspect.signature(convert_frame._compile)
-    convert_frame._compile = _around(compile_frame, convert_frame._compile)
+    def one_op(module: Any, inputs: list[Any]) -> Callable[..., Any]:
+        return compile_graph(module, inputs, {}, None, use_inductor=False)
+
+    fragments, signature = Fragments(claim(one_op), is_ours), inspect.signature(convert_frame._compile)
+    for owner, name, replacement, _ in (
+        Patch(convert_frame, "_compile", compile_frame, "Apply the patches above."),
+        Patch(OptimizedModule, "_initialize", initialize_module, "Trace a forward that another backend gave up on."),
+        Patch(DTensor, "set_", fragments.set_, "It bypasses __torch_function__."),
+        Patch(PipelineStage, "_forward_metadata_inference", rehearse, "It runs on uninitialised inputs."),
+    ):
+        setattr(owner, name, _around(replacement, getattr(owner, name)))
+    # During a call, `fragments` is DTensor's `__torch_function__`, and gets Dynamo back inside an untraced checkpoint.
+    WrapBackendDebug.backend_ctx_ctor = property(
+        lambda x: (lambda: fragments) if is_ours(x) else contextlib.nullcontext
+    )
     vars(checkpoint.__wrapped__)["__dynamo_disable"] = fragments.checkpoint  # what its decorator calls
-    WrapBackendDebug.backend_ctx_ctor = property(context_of_calls)
-    OptimizedModule._initialize = _around(initialize_module, OptimizedModule._initialize)
 
 
 def check_version(version: str) -> None:
@@ -151,11 +177,19 @@ def check_version(version: str) -> None:
 
 
 @contextlib.contextmanager
-def _applied() -> Iterator[None]:
+def applied(patches: Iterable[Patch]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owners, name, replacement, _ in patches:
+            for owner in owners if isinstance(owners, tuple) else [owners]:
+                stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
+        yield
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | _deferred_logging()))
-        for owner, name, replacement, _ in PATCHES.values():
-            stack.enter_context(mock.patch.object(owner, name, _around(replacement, getattr(owner, name))))
+        stack.enter_context(applied(PATCHES.values()))
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them
         forget_methods()
         stack.callback(forget_methods)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.ir.program import is_tensor
+from spmd_compiler.ir.nodes import is_tensor
 
 _STOCK_SAVED = torch._C._FunctionBase.saved_tensors
 
@@ -61,7 +61,7 @@ class Dependencies:
             unfinished.difference_update(*(self.entangled[index] for index in used))
             if not unfinished:
                 kept.clear()
-            return tuple(None if used.isdisjoint(s) else x for x, s in zip(gradients, self.sources, strict=True))
+            return tuple(None if s and used.isdisjoint(s) else x for x, s in zip(gradients, self.sources, strict=True))
 
         node.register_hook(after_backward)
 

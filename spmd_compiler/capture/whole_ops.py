@@ -11,7 +11,7 @@ from spmd_compiler.base.errors import SpmdError, calling_line
 from spmd_compiler.runtime.agreement import require_agreement
 from spmd_compiler.runtime.boundary import shard_of
 from spmd_compiler.runtime.views import CopiedView, replay
-from spmd_compiler.sharding.mesh import Mesh, Placed
+from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
 
 _REORDER_IN_PLACE = {"t_", "transpose_", "unsqueeze_", "squeeze_"}
 
@@ -19,7 +19,7 @@ _REORDER_IN_PLACE = {"t_", "transpose_", "unsqueeze_", "squeeze_"}
 @torch.compiler.disable
 def read_whole(function: Any, args: tuple, kwargs: dict) -> Any:
     """One rank may read a replicated value by itself."""
-    args, kwargs = pytree.tree_map_only(DTensor, lambda x: x.full_tensor(), (args, kwargs))
+    args, kwargs = pytree.tree_map_only(DTensor, gathered, (args, kwargs))
     return function(*args, **kwargs)
 
 
@@ -62,7 +62,7 @@ def rebind(x: Tensor, value: Tensor) -> None:
     """`x.data = value`. Stock DTensor changes only its wrapper, and keeps the old shard."""
     with torch.no_grad():
         if not isinstance(x, DTensor):
-            x.data = value.full_tensor()
+            x.data = gathered(value)
             return
         if isinstance(x, CopiedView) or isinstance(value, CopiedView):
             raise SpmdError(
@@ -73,7 +73,7 @@ def rebind(x: Tensor, value: Tensor) -> None:
             require_agreement(Mesh(x.device_mesh), {}, calling_line(), {"the new data": value})
             value = DTensor.from_local(value, x.device_mesh)
         if value.shape == x.shape and Placed.of(value) != Placed.of(x):
-            value = _placed_like(value.full_tensor(), x)
+            value = _placed_like(gathered(value), x)
         _adopt(x, value)
 
 
@@ -91,7 +91,7 @@ def _base_of(x: DTensor) -> DTensor:
 
 def _gathered(x: DTensor) -> Tensor:
     with torch.inference_mode(False), torch.set_grad_enabled(torch.is_grad_enabled()):  # it needs a version
-        return x.full_tensor().clone()
+        return gathered(x).clone()
 
 
 def _view_like(x: Any, whole: Tensor) -> Tensor:

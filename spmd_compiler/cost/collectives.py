@@ -4,6 +4,7 @@ import functools
 import math
 
 from spmd_compiler.base.profiles import Profile
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding.layout import Cut, Layout, local_shape
 from spmd_compiler.sharding.mesh import Mesh
 from spmd_compiler.sharding.routes import Move, Step, route
@@ -16,7 +17,7 @@ LOCAL_STEP = 1e-8  # seconds; breaks ties in favour of leaving a value as it is
 
 class CostModel:
     def __init__(self, mesh: Mesh, profile: Profile, symbols: Symbols) -> None:
-        self.ranks, self.profile, self.estimate = mesh.ranks, profile, functools.cache(symbols.estimate)
+        self.ranks, self.profile, self.estimate = mesh.ranks, profile, symbols.estimate
         self.links = [profile.link(ranks, mesh.span(axis), ring=True) for axis, ranks in enumerate(mesh.ranks)]
         self.direct = [profile.link(ranks, mesh.span(axis), ring=False) for axis, ranks in enumerate(mesh.ranks)]
         self.local_bytes = functools.cache(self._local_bytes)
@@ -73,3 +74,7 @@ class CostModel:
 
     def arithmetic_time(self, flops: float, itemsize: int) -> float:
         return flops / (self.profile.half_flops if itemsize <= 2 else self.profile.flops)
+
+
+def cost_model(program: Program) -> CostModel:
+    return program.memo(CostModel, program.mesh, program.options.profile, program.symbols)

@@ -9,6 +9,11 @@ from spmd_compiler.sharding.layout import whole
 FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
 
 
+def op_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
+    exchanges = sum(cost.message_time(*each) for each in exchanged_bytes(cost, strategy).items())
+    return exchanges + compute_time(cost, strategy, is_view)
+
+
 def compute_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
     if not (factoring := strategy.factoring) or is_view:
         return 0.0

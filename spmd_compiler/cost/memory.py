@@ -2,30 +2,27 @@
 
 import collections
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from spmd_compiler.ir.program import (
-    BUCKET,
-    LAYER,
-    PARAMETER,
-    STEP,
-    STORED,
-    STRATEGY,
-    UPDATED_LIKE,
-    Program,
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.ir.nodes import (
     communicates,
+    has_no_rule,
     is_backward,
     is_getitem,
     is_heavy,
     is_input_write,
     is_tensor,
     is_view,
-    repeats,
+    sent_value,
     start_bucket,
 )
+from spmd_compiler.ir.notes import Notes, bucket_of, step_of
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import write_to
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.routes import Move
 
@@ -54,7 +51,7 @@ def usage_by_node(program: Program) -> list[Usage]:
     nodes = list(program.graph.nodes)
     changes = {kind: [0] * (len(nodes) + 1) for kind in KINDS}
     buffers = _buffers(program, nodes)
-    for size, kind, first, last, _ in buffers + _other_layers(nodes, buffers):
+    for size, kind, first, last, _ in buffers + _other_layers(program, nodes, buffers):
         changes[kind][first] += size
         changes[kind][last + 1] -= size
     columns = [list(itertools.accumulate(changes[kind]))[:-1] for kind in KINDS]
@@ -62,7 +59,7 @@ def usage_by_node(program: Program) -> list[Usage]:
 
 
 def local_bytes(program: Program, node: fx.Node) -> int:
-    return program.cost.local_bytes(program.type_of(node), program.layout_of(node)) if is_tensor(node) else 0
+    return cost_model(program).local_bytes(program.type_of(node), program.layout_of(node)) if is_tensor(node) else 0
 
 
 def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
@@ -70,11 +67,11 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
     dear: set[fx.Node] = set()
     last_use: dict[fx.Node, int] = {}
     stored: dict[fx.Node, tuple[int, int]] = {}  # the size of each, and the position from which it counts
-    on_cpu = not program.options.profile.native_collectives
+    on_cpu = program.options.profile.device_type == "cpu"
     for position, node in enumerate(nodes):
         touched = frozenset().union(*(reads[x] for x in node.all_input_nodes))
-        if communicates(node) and node.args[0].meta[BUCKET][0].native is None:
-            touched |= reads[node.args[0].args[0][node.args[1]]]  # a rank's own part is not sent
+        if communicates(node) and bucket_of(node.args[0]).channel.native is None:
+            touched |= reads[sent_value(node)]  # a rank's own part is not sent
         if (on_cpu and node.target in _STORED_ON_CPU) or dear.intersection(node.all_input_nodes):
             dear.add(node)
         if _is_stored(program, node, len(touched) > MOST_FUSED_READS or node in dear):
@@ -88,7 +85,7 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
         else:
             reads[node] = touched
     return [
-        _Buffer(size * repeats(node), WEIGHTS if node.meta.get(PARAMETER) else STATE, 0, len(nodes) - 1, node)
+        _Buffer(size * Notes(node).repeats, WEIGHTS if Notes(node).is_weight else STATE, 0, len(nodes) - 1, node)
         if node.op == "placeholder"
         else _Buffer(size, _kind(node), min(first, last_use[node] + 1), last_use[node], node)
         for node, (size, first) in stored.items()
@@ -100,8 +97,8 @@ def _is_stored(program: Program, node: fx.Node, costly: bool) -> bool:
         return False
     if communicates(node):  # a sum is fused into its readers
         return not _goes_into_an_input(program, node) and (
-            node.meta[STORED]
-            or node.meta[STEP].move not in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+            Notes(node).stored
+            or step_of(node).move not in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
             or _is_needed(node, costly)
         )
     return not _is_elementwise(node) or _is_needed(node, costly)
@@ -109,7 +106,7 @@ def _is_stored(program: Program, node: fx.Node, costly: bool) -> bool:
 
 def _goes_into_an_input(program: Program, node: fx.Node) -> bool:
     """Straight from its bucket, as an updated weight does."""
-    channel = node.args[0].meta[BUCKET][0]
+    channel = bucket_of(node.args[0]).channel
     return all(map(is_input_write, node.users)) and (bool(channel.native) or program.mesh.ranks[channel.axis] == 2)
 
 
@@ -122,18 +119,17 @@ def _is_needed(node: fx.Node, costly: bool) -> bool:
 
 
 def _is_alias(node: fx.Node) -> bool:
-    is_slice = node.target is ops.reshard and not node.meta[STEP].move.communicates
-    return is_slice or (is_view(node) and not is_getitem(node))
+    return node.target is ops.reshard or (is_view(node) and not is_getitem(node))
 
 
 def _is_kernel(node: fx.Node) -> bool:
     """It reads its operands from memory."""
-    unfused = STRATEGY in node.meta and node.op == "call_function" and node.meta[STRATEGY].factoring is None
+    unfused = has_no_rule(node)
     return is_heavy(node) or (unfused and not is_input_write(node) and node.target is not ops.constrain)
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    if node.op != "call_function" or not is_tensor(node) or STRATEGY not in node.meta or is_input_write(node):
+    if node.op != "call_function" or not is_tensor(node) or not Notes(node).strategy or is_input_write(node):
         return False
     reduces = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.amax, aten.amin, aten.any, aten.argmax)
     own_kernel = getattr(node.target, "overloadpacket", None) in _KERNELS
@@ -151,11 +147,15 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 def _size(program: Program, node: fx.Node) -> int:
     if node.target is not start_bucket:
         return 0 if is_input_write(node) else local_bytes(program, node)
-    channel, steps = node.meta[BUCKET]
+    channel, steps = bucket_of(node)
     tensors = [program.type_of(source) for source in node.args[0]]
     if channel.native is None:
-        return 2 * sum(map(program.cost.sent_bytes, tensors, steps, strict=True))
-    sizes = [program.cost.local_bytes(x, layout) for x, step in zip(tensors, steps, strict=True) for layout in step[2:]]
+        return 2 * sum(map(cost_model(program).sent_bytes, tensors, steps, strict=True))
+    sizes = [
+        cost_model(program).local_bytes(x, layout)
+        for x, step in zip(tensors, steps, strict=True)
+        for layout in step[2:]
+    ]
     return sum(sizes) // (2 if channel.native is Move.ALL_REDUCE else 1)  # which works in place
 
 
@@ -165,24 +165,29 @@ def _kind(node: fx.Node) -> str:
     return TEMPORARIES if is_backward(node) else ACTIVATIONS
 
 
-def _other_layers(nodes: list[fx.Node], buffers: list[_Buffer]) -> list[_Buffer]:
+def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]) -> list[_Buffer]:
     """Where one layer stands for many: what the others have saved, or else the gradients that they have left."""
-    seams = collections.defaultdict(list)
+    seams: dict[Any, list[int]] = collections.defaultdict(list)
+    turns: dict[Any, list[int]] = collections.defaultdict(list)
     for position, node in enumerate(nodes):
         if node.target is ops.seam:
-            seams[node.meta[LAYER]].append(position)
+            (turns if is_backward(node) else seams)[Notes(node).layer].append(position)
+    # A gradient is cut like its weight's optimizer state, if there is any.
+    trained = {Notes(node).name: node for node in program.inputs if Notes(node).is_weight and write_to(node)}
+    trained |= {Notes(node).owner: node for node in program.inputs if Notes(node).owner}
     extra = []
-    for layer, positions in seams.items():
-        own = [buffer for buffer in buffers if buffer.node.meta.get(LAYER) == layer and buffer.kind != IN_FLIGHT]
-        turn = [
-            p for p, node in enumerate(nodes) if is_backward(node) and is_heavy(node) and node.meta.get(LAYER) == layer
+    for layer, turn in turns.items():
+        own = [
+            b for b in buffers if Notes(b.node).layer == layer and b.kind != IN_FLIGHT and b.node.op != "placeholder"
         ]
-        if not turn:
-            continue
-        others, end = repeats(nodes[positions[0]]) - 1, positions[1]
-        saved = others * sum(b.size for b in own if b.node.op != "placeholder" and b.first <= end < turn[0] <= b.last)
-        gradients = others * sum(b.size // (others + 1) for b in own if b.node.meta.get(UPDATED_LIKE)) // 2
-        switch = turn[-1] if saved > gradients else turn[0] - 1
-        extra.append(_Buffer(saved, ACTIVATIONS, positions[0], switch, nodes[end]))
-        extra.append(_Buffer(gradients, TEMPORARIES, switch + 1, len(nodes) - 1, nodes[end]))
+        others = Notes(nodes[turn[0]]).repeats - 1
+        gradients = others * sum(local_bytes(program, x) for x in trained.values() if Notes(x).layer == layer)
+        switches = []
+        for start, end in itertools.batched(seams[layer], 2, strict=True):  # a step may call the layer several times
+            kept = [b for b in own if start <= b.first <= end and any(end < p <= b.last for p in turn)]
+            saved, last = others * sum(b.size for b in kept), max((b.last for b in kept), default=end)
+            is_first_turn = last <= (turn[1] if len(turn) > 1 else len(nodes))
+            switches.append(turn[0] if is_first_turn and saved <= gradients else last)
+            extra.append(_Buffer(saved, ACTIVATIONS, start, switches[-1], nodes[end]))
+        extra.append(_Buffer(gradients, TEMPORARIES, max(min(switches), turn[0]) + 1, len(nodes) - 1, nodes[turn[0]]))
     return extra

@@ -1,29 +1,28 @@
-"""Reads a report off a scheduled graph."""
+"""The course of a scheduled graph in time. The planner and the report both read it."""
 
 from collections.abc import Iterator
 
 from torch import fx
 
 from spmd_compiler.base.errors import source_line
+from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.cost.compute import compute_time, exchanged_bytes
 from spmd_compiler.cost.memory import usage_by_node
 from spmd_compiler.cost.records import Collective, Event, GraphReport, Transfer
-from spmd_compiler.ir.program import (
-    BUCKET,
-    NAME,
-    PLACED,
-    STEP,
-    STRATEGY,
-    Program,
+from spmd_compiler.ir.nodes import (
     communicates,
     exchanges,
+    has_no_rule,
     is_input_write,
     is_tensor,
     is_view,
     operands,
-    repeats,
+    sent_value,
     start_bucket,
+    wait_for,
 )
+from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import cuts, describe
 from spmd_compiler.sharding.routes import Move
@@ -37,18 +36,14 @@ def report_on(program: Program, title: str) -> GraphReport:
             name = " + ".join(dict.fromkeys(transfer.kind for transfer in collective.transfers))
             collectives.append(collective)
             events.append(Event(name, first.axis, first.line, collective.seconds, usage))
-        if node.op == "call_function" and STRATEGY in node.meta:
-            seconds = compute_time(program.cost, node.meta[STRATEGY], is_view(node)) * repeats(node)
+        if node.op == "call_function" and Notes(node).strategy:
+            seconds = compute_time(cost_model(program), strategy_of(node), is_view(node)) * Notes(node).repeats
             events.append(Event(_op_name(node), None, source_line(node), seconds, usage))
         elif node.op == "output" or communicates(node):
             events.append(Event("wait", None, "", 0.0, usage))
     return GraphReport(
         f"{title} on {program.mesh}",
-        {
-            node.meta[NAME]: _describe(program, node)
-            for node in program.graph.find_nodes(op="placeholder")
-            if node.meta.get(PLACED) and NAME in node.meta
-        },
+        {key: _describe(program, x) for x in program.inputs if Notes(x).placed and (key := Notes(x).name)},
         collectives,
         list(dict.fromkeys((_op_name(node), source_line(node)) for node in program.graph.nodes if _falls_back(node))),
         events,
@@ -57,33 +52,34 @@ def report_on(program: Program, title: str) -> GraphReport:
 
 def _falls_back(node: fx.Node) -> bool:
     return (
-        node.op == "call_function"
-        and STRATEGY in node.meta
-        and node.meta[STRATEGY].factoring is None
+        has_no_rule(node)
         and getattr(node.target, "namespace", "") != "spmd"
         and not is_input_write(node)
-        and any(communicates(operand) and operand.meta[STEP].move is Move.ALL_GATHER for operand in operands(node))
+        and any(communicates(operand) and step_of(operand).move is Move.ALL_GATHER for operand in operands(node))
     )
 
 
 def _collectives(program: Program, node: fx.Node) -> Iterator[Collective]:
-    cost, names = program.cost, program.mesh.names
+    cost, names = cost_model(program), program.mesh.names
     if node.target is start_bucket:
-        axis, members = node.meta[BUCKET][0].axis, sorted(node.users, key=lambda member: member.args[1])
-        latency, transfers = cost.links[axis].latency * max(map(repeats, members)) / len(members), []
+        axis, members = bucket_of(node).channel.axis, sorted(node.users, key=lambda member: member.args[1])
+        latency, transfers = (
+            cost.links[axis].latency * max(Notes(member).repeats for member in members) / len(members),
+            [],
+        )
         for member in members:
-            step, source, tensor = member.meta[STEP], node.args[0][member.args[1]], program.type_of(member)
+            step, source, tensor = step_of(member), sent_value(member), program.type_of(member)
             what = step.move.value, names[axis], _describe(program, source), _cause(member)
-            line, count = source_line(member) or source_line(source), repeats(member)
+            line, count = source_line(member) or source_line(source), Notes(member).repeats
             sent, seconds = cost.sent_bytes(tensor, step) * count, cost.transfer_time(tensor, step) * count + latency
             transfers.append(Transfer(*what, line, sent, seconds, count))
         yield Collective(transfers)
     elif exchanges(node):
-        for axis, sent in exchanged_bytes(cost, node.meta[STRATEGY]).items():
+        for axis, sent in exchanged_bytes(cost, strategy_of(node)).items():
             source = next(
                 x for x in (*operands(node), *node.users, node) if is_tensor(x) and cuts(program.layout_of(x))
             )
-            what, count = ("exchange", names[axis], _describe(program, source), _op_name(node)), repeats(node)
+            what, count = ("exchange", names[axis], _describe(program, source), _op_name(node)), Notes(node).repeats
             yield Collective(
                 [Transfer(*what, source_line(node), sent * count, cost.message_time(axis, sent) * count, count)]
             )
@@ -91,7 +87,7 @@ def _collectives(program: Program, node: fx.Node) -> Iterator[Collective]:
 
 def _cause(node: fx.Node) -> str:
     """The first op that does more with the value than look at it."""
-    while node.users and (node.target in (ops.reshard, start_bucket) or is_view(node)):
+    while node.users and (node.target in (ops.reshard, start_bucket, wait_for) or is_view(node)):
         node = next(iter(node.users))
     return "a result" if node.op == "output" else _op_name(node)
 

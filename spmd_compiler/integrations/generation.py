@@ -15,7 +15,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.runtime.agreement import first_ranks_generator
 from spmd_compiler.sharding.mesh import Mesh
-lazy from spmd_compiler.capture.fragments import with_own_cache
+lazy from spmd_compiler.capture.fragments import with_own_cache, with_recompile_limit
 
 MOST_GRAPHS = 64  # prompts and later tokens, for each kind of cache, with sizes of 1 apart from the others
 
@@ -39,7 +39,7 @@ def generate(
     with contextlib.ExitStack() as stack:
         for module in [model, *([model.get_encoder()] if model.config.is_encoder_decoder else [])]:
             stack.enter_context(mock.patch.object(module, "forward", _outside_compiled_code(compiled(module), module)))
-        stack.enter_context(torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS))
+        stack.enter_context(with_recompile_limit(MOST_GRAPHS))
         stack.enter_context(first_ranks_generator(Mesh.covering(meshes)))  # so that all ranks sample alike
         stack.enter_context(implicit_replication())  # beam search reorders the cache by plain indices
         return model.generate(*args, **({"disable_compile": True} | kwargs))

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd_compiler.ir.program import BUCKET, LAYOUT, STEP, STRATEGY, Program, is_tensor, results, start_bucket
+from spmd_compiler.ir.nodes import changes_layout, is_tensor, results, start_bucket, wait_for
+from spmd_compiler.ir.notes import Notes, bucket_of, strategy_of
+from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Layout, describe, whole
-from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.mesh import Mesh, axis_name
 from spmd_compiler.sharding.sizes import Symbols
 
 _NOISE = ("device", "layout", "pin_memory", "requires_grad", "memory_format")
@@ -31,7 +33,7 @@ def _format(graph: fx.Graph, mesh: Mesh, symbols: Symbols) -> str:
         elif node.op != "call_function":
             lines.append(f"%{node.name}: {_type(node, mesh, symbols)}")
         elif node.target is start_bucket:
-            channel, _ = node.meta[BUCKET]
+            channel = bucket_of(node).channel
             kind = channel.native.value if channel.native else "exchange"
             lines.append(f"%{node.name} = start {kind} over {mesh.names[channel.axis]} {_argument(node.args[0])}")
         else:
@@ -40,9 +42,9 @@ def _format(graph: fx.Graph, mesh: Mesh, symbols: Symbols) -> str:
 
 
 def _type(node: fx.Node, mesh: Mesh, symbols: Symbols) -> str:
-    layouts: Any = [node.meta.get(LAYOUT)] if is_tensor(node) else None
+    layouts: Any = [Notes(node).layout] if is_tensor(node) else None
     if layouts is None:
-        layouts = node.meta[STRATEGY].results if STRATEGY in node.meta else [None] * len(results(node))
+        layouts = strategy_of(node).results if Notes(node).strategy else [None] * len(results(node))
 
     def one(value: Any, layout: Layout | None) -> str:
         if isinstance(value, torch.Tensor):
@@ -53,14 +55,13 @@ def _type(node: fx.Node, mesh: Mesh, symbols: Symbols) -> str:
 
 
 def _call(node: fx.Node, mesh: Mesh) -> str:
-    if node.target is ops.reshard and STEP in node.meta:
-        step = node.meta[STEP]
-        source = _argument(node.args[0]) + (f"[{node.args[1]}]" if node.args[0].target is start_bucket else "")
+    if changes_layout(node) and (step := Notes(node).step):
+        source = _argument(node.args[0]) + (f"[{node.args[1]}]" if node.target is wait_for else "")
         return f"{step.move.value}({source}, {mesh.names[step.axis]})"
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
     args = node.args[:1] if node.target in (ops.constrain, ops.to_local, ops.from_local) else node.args
-    if getattr(node.target, "namespace", "") == "_c10d_functional" and isinstance(args[-1], str):
-        args = (*args[:-1], mesh.names[[group.group_name for group in mesh.groups].index(args[-1])])
+    names = {axis_name(axis): name for axis, name in enumerate(mesh.names)}
+    args = [names.get(argument, argument) if isinstance(argument, str) else argument for argument in args]
     keywords = [f"{key}={_argument(value)}" for key, value in node.kwargs.items() if key not in _NOISE]
     return f"{name}({', '.join([*map(_argument, args), *keywords])})"
 

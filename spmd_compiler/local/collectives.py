@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spmd_compiler.local.tile import along
 from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.mesh import Mesh
+from spmd_compiler.sharding.mesh import Mesh, axis_name
 from spmd_compiler.sharding.routes import Move
 
 c10d = torch.ops._c10d_functional
@@ -101,7 +101,7 @@ def _exchange(transfers: Sequence[AnyTransfer], mesh: Mesh, axis: int) -> Arriva
         sizes = [sum(packing.sizes[i * len(transfers) : (i + 1) * len(transfers)]) for i in range(ranks - 1)]
         return [0 if peer == me else sizes[others.index(peer)] for peer in peers]
 
-    wait = _waiter(c10d.all_to_all_single(buffer, splits(received), splits(sent), mesh.groups[axis].group_name))
+    wait = _waiter(c10d.all_to_all_single(buffer, splits(received), splits(sent), axis_name(axis)))
 
     def arrival(index: int) -> Tensor:
         transfer, own = transfers[index], outgoing[index][me]
@@ -116,7 +116,7 @@ def _exchange(transfers: Sequence[AnyTransfer], mesh: Mesh, axis: int) -> Arriva
 def _all_gather(transfers: Sequence[Transfer], mesh: Mesh, axis: int) -> Arrival:
     ranks, packing = mesh.ranks[axis], _Packing([t.x.shape for t in transfers], transfers[0].dtype)
     buffer = packing.pack([transfer.x for transfer in transfers])
-    wait = _waiter(c10d.all_gather_into_tensor(buffer, ranks, mesh.groups[axis].group_name))
+    wait = _waiter(c10d.all_gather_into_tensor(buffer, ranks, axis_name(axis)))
 
     def arrival(index: int) -> Tensor:
         join = transfers[index].join
@@ -128,7 +128,7 @@ def _all_gather(transfers: Sequence[Transfer], mesh: Mesh, axis: int) -> Arrival
 
 def _all_reduce(transfers: Sequence[Transfer], mesh: Mesh, axis: int) -> Arrival:
     packing = _Packing([t.x.shape for t in transfers], transfers[0].dtype)
-    wait = _waiter(c10d.all_reduce(packing.pack([t.x for t in transfers]), "sum", mesh.groups[axis].group_name))
+    wait = _waiter(c10d.all_reduce(packing.pack([t.x for t in transfers]), "sum", axis_name(axis)))
     return lambda index: packing.unpack(wait(), index)
 
 
@@ -136,7 +136,7 @@ def _reduce_scatter(transfers: Sequence[Transfer], mesh: Mesh, axis: int) -> Arr
     ranks = mesh.ranks[axis]
     packing = _Packing([t.incoming(ranks)[0] for t in transfers], transfers[0].dtype)
     buffer = packing.pack([t.stacked(ranks) for t in transfers], leading=(ranks,)).flatten()
-    wait = _waiter(c10d.reduce_scatter_tensor(buffer, "sum", ranks, mesh.groups[axis].group_name))
+    wait = _waiter(c10d.reduce_scatter_tensor(buffer, "sum", ranks, axis_name(axis)))
     return lambda index: packing.unpack(wait(), index)
 
 

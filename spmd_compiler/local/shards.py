@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.local.tile import Tile, leading, pad_dim
-from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.shards import held_positions, shard_shape
 from spmd_compiler.sharding.sizes import Size, is_static
 
 
@@ -33,7 +32,7 @@ def trim(x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def to_local(x: Tensor, tile: Tile, placed: Placed) -> Tensor:
     shape, regular = [tile.evaluate(size) for size in tile.tensor.shape], tile.mesh.regular(placed, tile.tensor.shape)
-    x = trim(x, ops.shard_shape(shape, regular))
+    x = trim(x, shard_shape(shape, regular))
     for dim, kept in _irregular_positions(tile, placed, regular).items():
         x = x.index_select(dim, torch.tensor(kept, dtype=torch.int64, device=x.device))
     return x
@@ -41,7 +40,7 @@ def to_local(x: Tensor, tile: Tile, placed: Placed) -> Tensor:
 
 def from_local(x: Tensor, tile: Tile, placed: Placed) -> Tensor:
     shape, regular = [tile.evaluate(size) for size in tile.tensor.shape], tile.mesh.regular(placed, tile.tensor.shape)
-    for size, expected in zip(x.shape, ops.shard_shape(shape, placed), strict=True):
+    for size, expected in zip(x.shape, shard_shape(shape, placed), strict=True):
         if size != expected:
             raise SpmdError(f"from_local got a local tensor of shape {tuple(x.shape)} for the global shape {shape}")
     for dim, kept in _irregular_positions(tile, placed, regular).items():
@@ -59,16 +58,6 @@ def _irregular_positions(tile: Tile, placed: Placed, regular: Placed) -> dict[in
             index = {position: at for at, position in enumerate(held_positions(extent, given.dim, regular))}
             found[given.dim] = [index[position] for position in held_positions(extent, given.dim, placed)]
     return found
-
-
-def held_positions(extent: int, dim: int, placed: Placed) -> list[int]:
-    """The global positions along `dim` of this rank's local tensor."""
-    with _disable_current_modes():
-        positions = torch.arange(extent, device="cpu").view(*[1] * dim, extent)
-        for ranks, rank, each in zip(placed.mesh.shape, placed.mesh.get_coordinate(), placed.placements, strict=True):
-            if isinstance(each, Shard | _StridedShard) and each.dim == dim:
-                positions = each._split_tensor(positions, ranks, with_padding=False)[0][rank]
-        return positions.flatten().tolist()
 
 
 def in_storage(x: Tensor, storage: tuple[Size, tuple[Size, ...], Size], evaluate: Callable[[Size], Any]) -> Tensor:

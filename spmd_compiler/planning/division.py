@@ -12,28 +12,19 @@ from typing import NamedTuple
 from torch import fx
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from spmd_compiler.ir.program import (
-    DEMANDS,
-    NAME,
-    PARAMETER,
-    PLACED,
-    Follows,
-    Program,
-    Unpinned,
-    is_tensor,
-    is_view,
-    repeats,
-)
+from spmd_compiler import compiler
+from spmd_compiler.ir.nodes import is_backward, is_input_write, is_tensor, is_view, operands
+from spmd_compiler.ir.notes import Follows, Notes, Unpinned
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import write_to
 from spmd_compiler.passes.propagate import record, solve
-from spmd_compiler.passes.regions import find_regions
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.planning.plans import Placements
+from spmd_compiler.planning.steps import TracedStep
 from spmd_compiler.sharding.layout import Cut
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
-
-GATHERED_WEIGHT = 1e3  # times its true cost
 
 
 class Division(NamedTuple):
@@ -42,29 +33,47 @@ class Division(NamedTuple):
     seconds: float = 0.0
 
 
-def divide(program: Program, trained: list[str], pins: Division, order: list[int]) -> Division:
-    """`program` is a copy of a TrainingStep's graph. The mesh axes are solved in this `order`."""
-    mesh, output = program.mesh.device_mesh, program.graph.output_node()
-    loss, *gradients = output.args[0][: 1 + len(trained)]
-    gradient_of = dict(zip(trained, gradients, strict=True))
-    named = [node for node in program.graph.find_nodes(op="placeholder") if NAME in node.meta]
-    output.args = ((*(gradient_of.get(n.meta[NAME], n) if n.meta.get(PARAMETER) else n for n in named), loss),)
-    demands = output.meta[DEMANDS] = []
-    for index, node in enumerate(named):
-        pin = (pins.parameters if node.meta.get(PARAMETER) else pins.inputs).get(node.meta[NAME])
-        node.meta[PLACED] = Placed(mesh, pin) if pin else Follows(index)
-        demands.append(Placed(mesh, pin) if pin else Unpinned(mesh))
-    demands.append(Placed.replicated(mesh))
-    program.graph.eliminate_dead_code()
-    find_regions(program)
-    simplify(program)
-    vertices = build_vertices(program)
-    seconds = solve(program, _Pricing(program, vertices), order)
+def divide(step: TracedStep, pins: Division, order: list[int]) -> Division:
+    """Solves the step without its update. The mesh axes are taken in this `order`."""
+    program, mesh = step.program.copy(), step.program.mesh.device_mesh
+    copies = dict(zip(step.program.inputs, program.inputs, strict=True))
+    weights, inputs = ({name: copies[node] for name, node in each.items()} for each in (step.weights, step.inputs))
+    for node in program.inputs:
+        Notes(node).placed = Notes(node).placed and Placed.replicated(mesh)
+    free = [(node, pins.parameters.get(name)) for name, node in weights.items()]
+    free += [(node, pins.inputs.get(name)) for name, node in inputs.items()]
+    for index, (node, pin) in enumerate(free):
+        Notes(node).placed = Placed(mesh, pin) if pin else Follows(index)
+    results = [_gradient_of(node) or node for node, _ in free]
+    demands = [Placed(mesh, pin) if pin else Unpinned(mesh) for _, pin in free]
+    program.graph.output_node().args = ((*results, *program.outputs),)
+    program.demands = (*demands, *program.demands)
+    for write in [node for node in program.graph.nodes if is_input_write(node)]:
+        write.replace_all_uses_with(write.args[1])
+        program.graph.erase_node(write)
+    vertices = build_vertices(compiler.advance(program, through=simplify))
+    pricing = Pricing(program, vertices)
+    pricing.immovable |= _free_matrices(vertices)
+    seconds = solve(program, pricing, order)
     record(program, vertices)
 
-    parameters = {node.meta[NAME]: node.meta[PLACED].placements for node in named if node.meta.get(PARAMETER)}
-    inputs = {node.meta[NAME]: _input_layout(program, node) for node in named if not node.meta.get(PARAMETER)}
-    return Division(parameters, inputs | pins.inputs, seconds)
+    parameters = {
+        name: placed.placements for name, x in weights.items() if isinstance(placed := Notes(x).placed, Placed)
+    }
+    return Division(parameters, {name: _input_layout(program, x) for name, x in inputs.items()} | pins.inputs, seconds)
+
+
+def _gradient_of(weight: fx.Node) -> fx.Node | None:
+    """The value of the backward pass that its update starts from. Norms, which mix all gradients, are smaller."""
+    write, size = write_to(weight), weight.meta["val"].numel()
+    stack, seen = [write.args[1]] if write else [], set()
+    while stack:
+        if is_backward(node := stack.pop()) and node.meta["val"].shape == weight.meta["val"].shape:
+            return node
+        fresh = [x for x in operands(node) if x not in seen and x.meta["val"].numel() == size]
+        seen.update(fresh)
+        stack += fresh
+    return None
 
 
 def _input_layout(program: Program, node: fx.Node) -> Placements:
@@ -77,7 +86,7 @@ def _input_layout(program: Program, node: fx.Node) -> Placements:
     for ndim in range(len(shape), 0, -1):  # how many leading dims the activations have in common with it
         alike = [each for each in made if program.type_of(each).shape[:ndim] == shape[:ndim]]
         for each in alike:
-            size = math.prod(map(program.cost.estimate, program.type_of(each).shape)) * repeats(each)
+            size = math.prod(map(program.symbols.estimate, program.type_of(each).shape)) * Notes(each).repeats
             for tally, state in zip(votes, program.layout_of(each), strict=True):
                 tally[Shard(state.dim) if isinstance(state, Cut) and state.dim < ndim else Replicate()] += size
         if alike:
@@ -87,15 +96,11 @@ def _input_layout(program: Program, node: fx.Node) -> Placements:
     ).placements
 
 
-class _Pricing(Pricing):
-    def __init__(self, program: Program, vertices: list[Vertex]) -> None:
-        super().__init__(program, vertices)
-        self.weights: set[Vertex] = set()
-        for vertex in vertices:
-            is_free = vertex.follows and vertex.node.meta.get(PARAMETER)
-            if is_free or (vertex.inputs and self.weights.issuperset(value.producer for value in vertex.inputs)):
-                self.weights.add(vertex)
-
-    def weight(self, value: Value, reader: Vertex) -> float:
-        is_large = value.producer in self.weights and sum(size != 1 for size in value.tensor.shape) > 1
-        return super().weight(value, reader) * (GATHERED_WEIGHT if is_large else 1)
+def _free_matrices(vertices: list[Vertex]) -> set[Value]:
+    """The weights that are to be placed, with their views and casts, unless they are vectors."""
+    weights: set[Vertex] = set()
+    for vertex in vertices:
+        is_free = vertex.follows and Notes(vertex.node).is_weight
+        if is_free or (vertex.inputs and weights.issuperset(value.producer for value in vertex.inputs)):
+            weights.add(vertex)
+    return {x for vertex in weights for x in vertex.outputs if x and sum(size != 1 for size in x.tensor.shape) > 1}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.errors import LIBRARIES, SpmdError
 
 MOST_MESH_DIMS = 4
 MOST_RANKS = 1 << 17
@@ -64,8 +64,6 @@ def limited_modules() -> Iterator[None]:
 
 
 def check_job(module: nn.Module, inputs: Any) -> None:
-    if not isinstance(module, nn.Module):
-        raise SpmdError(f"plan takes an nn.Module, not a {type(module).__name__}")
     _check_modules(sum(1 for _ in module.modules()))
     leaves = pytree.tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
     tensors = [("an input", x) for x in leaves if isinstance(x, Tensor)]
@@ -82,9 +80,12 @@ def check_job(module: nn.Module, inputs: Any) -> None:
 
 
 def one_line(error: Exception) -> str:
-    """What a model raised on sizes that it cannot take, without the C++ stack."""
-    text = " ".join(str(error).partition("\nException raised from")[0].split())
-    return text if isinstance(error, SpmdError) else f"{type(error).__name__}: {text:.400}"
+    """What a model raised, with the user's line, and without the C++ stack or Dynamo's hints."""
+    first = re.split(r"\n(?:Exception raised from|\s*Hint:|\s*Developer debug|from user code)", str(error))[0]
+    text = " ".join(first.split())
+    frames = [each for each in getattr(error, "real_stack", None) or () if not each.filename.startswith(LIBRARIES)]
+    line = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return text if isinstance(error, SpmdError) else f"{type(error).__name__}: {text:.400}{line}"
 
 
 def _check_modules(count: int) -> None:

@@ -1,5 +1,6 @@
 """`plan`."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -7,25 +8,26 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd_compiler.api.distribution import Rules, match_rules
-from spmd_compiler.api.simulation import SimulatedMesh
-from spmd_compiler.api.standard import parallel_dims
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import GiB, Options
 from spmd_compiler.base.profiles import Profile, ProfileArgument
-from spmd_compiler.capture.training_step import TrainingStep, trace_step
+from spmd_compiler.modules.matching import Rules, match_rules
+from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.planning.division import Division
-from spmd_compiler.planning.layers import find_layers, unfolded
+from spmd_compiler.planning.holdings import Holdings
+from spmd_compiler.planning.layers import find_layers, parted, unfolded
 from spmd_compiler.planning.limits import MOST_BYTES, MOST_MESH_DIMS, MOST_RANKS, check_job, one_line
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
+from spmd_compiler.planning.steps import Job, TracedStep, ordinary_step
+from spmd_compiler.planning.trial import Layouts, Trial
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
-from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, parse_placements
+from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, SimulatedMesh, parse_placements
 
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
 SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets
@@ -36,7 +38,7 @@ _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
 
 def plan(
-    module: nn.Module,
+    module: nn.Module | Callable[..., Any],
     inputs: Any,
     mesh: DeviceMesh | Mapping[str, int] | int,
     memory: int | float | str | None = None,
@@ -47,30 +49,30 @@ def plan(
     batch: LayoutArgument | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Plan:
-    """The fastest layouts for training `module` on `inputs` with AdamW, in at most `memory` bytes on each rank.
+    """The fastest layouts for a step on `inputs`, in at most `memory` bytes on each rank.
 
-    `mesh` is a DeviceMesh, sizes by name, or a number of ranks, whose mesh shapes are then searched too. Only the
-    shapes of `module` and `inputs` are read, so both may be on the meta device. No rank communicates.
+    `module` is the user's step, or a module, which then gets an ordinary one. `mesh` is a DeviceMesh, sizes by name, or
+    a number of ranks, whose mesh shapes are then searched too. Only shapes are read, so all may be on the meta device.
+    Nothing runs, and no rank communicates.
     """
     budget = parse_bytes(memory)
-    check_job(module, inputs)
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise SpmdError(f"autocast is torch.bfloat16, torch.float16 or None, not {autocast!r}")
-    device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else "cuda"
-    options = Options.parse({"profile": hardware} if hardware else {}, None, device_type, False)
+    device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else None
+    options = Options.parse({"check_ranks": False} | ({"profile": hardware} if hardware else {}), device_type or "cuda")
     meshes = _meshes(mesh, options.profile.ranks_per_node)
     if len(meshes) > 1 and (pinned or batch):
         raise SpmdError("pinned layouts name mesh dimensions, so they need a mesh and not a number of ranks")
-    pins = _parameter_pins(module, meshes[0], pinned or {})
+    job = _job(module, inputs, autocast, meshes[0], device_type or options.profile.device_type)
+    pins = _parameter_pins(job.module, meshes[0], pinned or {})
     progress("tracing")
-    step = _trace(module, inputs, pins, autocast, options.profile)
-    outcomes, dims = [], parallel_dims(module)
+    step = _trace(job, getattr(module, "__name__", type(module).__name__), pins, options.profile)
+    outcomes, dims = [], parallel_dims(job.module)
     for each in meshes:
         fixed = Division(pins, _input_pins(step, each, batch))
-        outcomes += Search(step, each, options, fixed, dims, budget, progress).run()
+        outcomes += Search(step.on(each, options), fixed, dims, budget, progress).run()
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
         fastest = min(outcome.seconds for outcome in fitting)
-        return _as_plan(module, step, next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE))
+        best = next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE)
+        return _as_plan(job.module, _settled(job, best, budget))
     smallest = min(outcomes, key=lambda outcome: outcome.peak_bytes)
     kind, size = max(smallest.report.peak_usage.items(), key=lambda entry: entry[1])
     raise SpmdError(
@@ -117,6 +119,20 @@ def _meshes(mesh: DeviceMesh | Mapping[str, int] | int, ranks_per_node: int) -> 
     return [SimulatedMesh(list(shape.values()), tuple(shape)) for shape in shapes]
 
 
+def _job(given: Any, inputs: Any, autocast: torch.dtype | None, mesh: Mesh, device_type: str) -> Job:
+    if not callable(given):
+        raise SpmdError(f"plan takes a step or an nn.Module, not a {type(given).__name__}")
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise SpmdError(f"autocast is torch.bfloat16, torch.float16 or None, not {autocast!r}")
+    if autocast and not isinstance(given, nn.Module):
+        raise SpmdError("`autocast` is for planning a module; a step is planned under its own torch.autocast")
+    step = ordinary_step(given, autocast) if isinstance(given, nn.Module) else given
+    holdings = Holdings(step, inputs)
+    module = given if isinstance(given, nn.Module) else holdings.root()
+    check_job(module, inputs)
+    return Job(step, inputs, holdings, module, mesh, device_type)
+
+
 def _parameter_pins(module: nn.Module, mesh: Mesh, rules: Rules) -> dict[str, Placements]:
     if placed := next((name for name, x in module.named_parameters() if isinstance(x, DTensor)), None):
         raise SpmdError(f"{placed} is a DTensor already; plan before distribute, and fix layouts with `pinned`")
@@ -127,67 +143,77 @@ def _parameter_pins(module: nn.Module, mesh: Mesh, rules: Rules) -> dict[str, Pl
     return pins
 
 
-def _input_pins(step: TrainingStep, mesh: Mesh, batch: LayoutArgument | None) -> dict[str, Placements]:
+def _input_pins(step: TracedStep, mesh: Mesh, batch: LayoutArgument | None) -> dict[str, Placements]:
     if batch is None:
         return {}
-    return {
-        name: parse_placements(batch if shape else {}, mesh.device_mesh, len(shape))
-        for name, shape in step.inputs.items()
-    }
+    ndims = {name: node.meta["val"].ndim for name, node in step.inputs.items()}
+    return {name: parse_placements(batch if ndim else {}, mesh.device_mesh, ndim) for name, ndim in ndims.items()}
 
 
-def _trace(module: nn.Module, inputs: Any, pins: dict, autocast: torch.dtype | None, profile: Profile) -> TrainingStep:
-    args, kwargs = (
-        ((), inputs) if isinstance(inputs, Mapping) else ((inputs,) if isinstance(inputs, Tensor) else inputs, {})
-    )
-    layers, for_gpu = find_layers(module, pins), profile.native_collectives
-    is_small = sum(x.nbytes for x in module.parameters()) < 4 * profile.bucket_bytes
-    shortest = SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED
-    if any(len(names) >= shortest for names in layers.values()):
-        try:
-            return trace_step(module, tuple(args), kwargs, unfolded(layers, shortest), autocast, for_gpu)
-        except Exception:  # the layers are not a chain. If the fault lies elsewhere, it shows again below.
-            pass
+def _trace(job: Job, name: str, pins: dict, profile: Profile) -> TracedStep:
+    layers, parameters = find_layers(job.module, pins), list(job.module.parameters())
+    is_small = sum(x.nbytes for x in parameters) < 4 * profile.bucket_bytes
+    short = unfolded(layers, SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED)
+    if len({x.requires_grad for x in parameters}) > 1:  # a first layer may then need no gradient for its input
+        short = parted(short, short.keys())
+    if any(len(names) > 1 for names in short.values()):
+        with contextlib.suppress(Exception):  # they are not a chain. If the fault lies elsewhere, it shows again below.
+            return job.trace(short)
     try:
-        return trace_step(module, tuple(args), kwargs, unfolded(layers, math.inf), autocast, for_gpu)
-    except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
-        raise SpmdError(
-            f"{type(module).__name__} branches on the values of its tensors, which a plan cannot know"
-        ) from error
-    except SpmdError:
-        raise
+        return job.trace(unfolded(layers, math.inf))
     except Exception as error:
-        raise SpmdError(f"{type(module).__name__} cannot run a step on these inputs: {one_line(error)}") from error
+        raise SpmdError(f"{name} cannot run a step on these inputs as one graph: {one_line(error)}") from error
 
 
-def _as_plan(module: nn.Module, step: TrainingStep, outcome: Outcome) -> Plan:
-    program, layouts = outcome.trial.program, outcome.trial.layouts
-    mesh, parameters = program.mesh, dict(module.named_parameters())
-    traced = {name: name for name in step.parameters} | {
+def _settled(job: Job, estimate: Outcome, budget: float) -> Outcome:
+    """Tries the very layers that are to be recomputed, so that the plan's figures are those of its report."""
+    trial, spared = estimate.trial, estimate.spared
+    layouts, options = _for_all_layers(trial), trial.program.options
+    while spared:
+        recomputed = trial.recompute[:-spared]
+        step, layers = trial.step, parted(trial.step.layers, recomputed)
+        if layers != step.layers:
+            step = job.trace(layers).on(trial.program.mesh, options)
+        if (outcome := Outcome.of(Trial(step, layouts, options.memory_price, recomputed))).peak_bytes <= budget:
+            return outcome
+        spared = spared * 3 // 4
+    return Outcome.of(trial, estimate.keep_gathered_bytes)
+
+
+def _traced_names(step: TracedStep) -> dict[str, str]:
+    """For each parameter, the one that stands for it."""
+    return {name: name for name in step.weights} | {
         layer + name.removeprefix(first): name
         for first, alike in step.layers.items()
-        for name in step.parameters
+        for name in step.weights
         if name.startswith(f"{first}.")
         for layer in alike
     }
-    described = outcome.report.inputs
-    inputs = {name: described[name] for name in step.inputs} | {name: described[traced[name]] for name in parameters}
-    title = outcome.report.title
-    if outcome.seconds != outcome.report.seconds:
-        title += ", shown with every layer recomputed"
+
+
+def _for_all_layers(trial: Trial) -> Layouts:
+    traced, (parameters, state, inputs) = _traced_names(trial.step), trial.layouts
+    return Layouts({k: parameters[v] for k, v in traced.items()}, {k: state[v] for k, v in traced.items()}, inputs)
+
+
+def _as_plan(module: nn.Module, outcome: Outcome) -> Plan:
+    trial, parameters = outcome.trial, dict(module.named_parameters())
+    mesh, options, layouts = trial.program.mesh, trial.program.options, _for_all_layers(trial)
+    traced, described = _traced_names(trial.step), outcome.report.inputs
+    inputs = {name: described[name] for name in layouts.inputs} | {name: described[traced[name]] for name in parameters}
     return Plan(
         dict(zip(mesh.names, mesh.ranks, strict=True)),
         {name: tuple(x.shape) for name, x in parameters.items()},
-        {name: layouts.parameters[traced[name]] for name in parameters},
-        {name: layouts.state[traced[name]] for name in parameters},
+        {name: layouts.parameters[name] for name in parameters},
+        {name: layouts.state[name] for name in parameters},
         layouts.inputs,
         {
-            "profile": program.options.profile,
+            "profile": options.profile,
             "keep_gathered_bytes": outcome.keep_gathered_bytes,
-            "memory_price": program.options.memory_price * GiB,
-            "recompute": outcome.recomputed,
+            "memory_price": options.memory_price * GiB,
+            "recompute": trial.recompute,
         },
         outcome.seconds,
         outcome.peak_bytes,
-        Report([dataclasses.replace(outcome.report, title=title, inputs=inputs)]),
+        Report([dataclasses.replace(outcome.report, inputs=inputs)]),
     )

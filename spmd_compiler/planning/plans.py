@@ -3,24 +3,21 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from spmd_compiler.base import stored
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.base.options import Options
+from spmd_compiler.base.options import attach_plan
 from spmd_compiler.base.profiles import Profile
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
+lazy from spmd_compiler.capture import inductor
 
 Placements = tuple[Placement, ...]
-
-_TAG = "_spmd_plan"  # on a parameter: the plan's options, and the placements of its optimizer state
 
 
 @dataclasses.dataclass
@@ -64,7 +61,7 @@ class Plan:
 
             options = content["options"] | {"profile": Profile.from_dict(content["options"]["profile"])}
             try:
-                Options.parse(options, None, "cpu", False)
+                inductor.parse_options(options, None, "cpu", False)
             except SpmdError as error:
                 raise ValueError(error) from None
             return Plan(
@@ -90,9 +87,8 @@ class Plan:
                 raise SpmdError(f"the plan is for another model: {name} is {planned} in it, and {found} here")
 
     def attach(self, module: nn.Module) -> None:
-        """So that whatever is compiled on these parameters keeps to the budget."""
         for name, parameter in module.named_parameters():
-            setattr(parameter, _TAG, (self.options, self.state[name]))
+            attach_plan(parameter, self.options, self.state[name])
 
     def __str__(self) -> str:
         lines = [f"Predicted: {time_text(self.seconds)} a step, {size_text(self.peak_bytes)} on each rank"]
@@ -108,11 +104,3 @@ class Plan:
         if layers := self.options["recompute"]:
             lines.append(f"  {len(layers)} layers are recomputed in backward")
         return "\n".join(lines)
-
-
-def planned_options(inputs: Iterable[Any]) -> dict[str, Any]:
-    return next((getattr(x, _TAG)[0] for x in inputs if isinstance(x, torch.Tensor) and hasattr(x, _TAG)), {})
-
-
-def planned_state(parameter: torch.Tensor) -> Placements | None:
-    return getattr(parameter, _TAG, (None, None))[1]

@@ -1,21 +1,21 @@
 """Runs the compiler's own passes on a training step in given layouts, and predicts its time and memory."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-from torch.utils.checkpoint import CheckpointPolicy
-
-from spmd_compiler import passes
-from spmd_compiler.capture.training_step import TrainingStep
+from spmd_compiler import compiler
 from spmd_compiler.cost.records import GraphReport
 from spmd_compiler.cost.timeline import report_on
-from spmd_compiler.ir.program import DEMANDS, LAYER, NAME, PARAMETER, PLACED, UPDATED_LIKE, Program, is_backward
-from spmd_compiler.passes.regather import regather
+from spmd_compiler.ir.nodes import is_tensor, mark_for_recompute
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import kind_of_step
+from spmd_compiler.passes.reshard import reshard
 from spmd_compiler.planning.plans import Placements
-from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.planning.steps import TracedStep
+from spmd_compiler.sharding.layout import batch_axes
+from spmd_compiler.sharding.mesh import Placed, cut_further
 
 
 class Layouts(NamedTuple):
@@ -27,40 +27,33 @@ class Layouts(NamedTuple):
 class Trial:
     """Solved once. It can then be scheduled with any budget for gathered weights."""
 
-    def __init__(self, step: TrainingStep, program: Program, layouts: Layouts, recompute: Collection[str] = ()) -> None:
-        self.layouts, self.program = layouts, program.copy()
-        self._place(step)
-        regions = {layer: index for index, layer in enumerate(recompute)}
-        for node in self.program.graph.nodes:
-            if node.meta.get(LAYER) in regions and node.target is not ops.seam and not is_backward(node):
-                node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": regions[node.meta[LAYER]]}
-        passes.run([each for each in passes.PLANNING if each is not regather], self.program)
+    def __init__(
+        self, step: TracedStep, layouts: Layouts, memory_price: float = 0, recompute: Sequence[str] = ()
+    ) -> None:
+        self.step, self.layouts, self.recompute = step, layouts, list(recompute)
+        self.program = step.program.copy(options=dataclasses.replace(step.program.options, memory_price=memory_price))
+        self._place()
+        mark_for_recompute(self.program.graph, recompute)
+        compiler.advance(self.program, through=reshard)
         self.leanest = self.report(0)
 
     def scheduled(self, keep_gathered_bytes: int) -> Program:
-        program, options = self.program.copy(), self.program.options
+        options = self.program.options
         profile = dataclasses.replace(options.profile, keep_gathered_bytes=keep_gathered_bytes)
-        program.options = dataclasses.replace(options, profile=profile)
-        passes.run([regather, *passes.ORDERING], program)
-        return program
+        return compiler.advance(self.program.copy(options=dataclasses.replace(options, profile=profile)))
 
     def report(self, keep_gathered_bytes: int) -> GraphReport:
-        return report_on(self.scheduled(keep_gathered_bytes), "A training step")
+        return report_on(self.scheduled(keep_gathered_bytes), kind_of_step(self.program).capitalize())
 
-    def _place(self, step: TrainingStep) -> None:
-        graph, mesh = self.program.graph, self.program.mesh.device_mesh
-        output, written = graph.output_node(), {name: [] for name in step.trained}  # type: ignore[var-annotated]
-        for node in graph.find_nodes(op="placeholder"):
-            if name := node.meta.get(UPDATED_LIKE):
-                node.meta[PLACED] = Placed(mesh, self.layouts.state[name])
-            elif name := node.meta.get(NAME):
-                each = self.layouts.parameters if node.meta.get(PARAMETER) else self.layouts.inputs
-                node.meta[PLACED] = Placed(mesh, each[name])
-            if name in written and (node.meta.get(PARAMETER) or UPDATED_LIKE in node.meta):
-                written[name].append(node)
-        loss, *results = output.args[0]
-        targets = [node for nodes in written.values() for node in nodes]
-        with graph.inserting_before(output):
-            for target, value in zip(targets, results[len(written) :], strict=True):
-                graph.call_function(torch.ops.aten.copy_.default, (target, value)).meta = dict(value.meta)
-        output.args, output.meta[DEMANDS] = ((loss,),), [Placed.replicated(mesh)]
+    def _place(self) -> None:
+        step, layouts, mesh = self.step, self.layouts, self.program.mesh.device_mesh
+        chosen = {node: layouts.parameters[name] for name, node in step.weights.items()}
+        chosen |= {node: layouts.inputs[name] for name, node in step.inputs.items()}
+        for original, node in zip(step.program.inputs, self.program.inputs, strict=True):
+            notes, shape = Notes(node), node.meta["val"].shape if is_tensor(node) else ()
+            if original in chosen:
+                notes.placed = Placed(mesh, chosen[original])
+            elif notes.owner and shape == step.weights[notes.owner].meta["val"].shape:
+                notes.placed = Placed(mesh, layouts.state[notes.owner])
+            elif notes.placed:  # a factored moment, say
+                notes.placed = cut_further(Placed.replicated(mesh), shape, batch_axes(layouts.inputs.values()))

@@ -5,11 +5,8 @@ import os
 
 from spmd_compiler.base import stored
 from spmd_compiler.cost.records import GraphReport
-from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.report.page import as_html
 from spmd_compiler.report.text import as_text
-
-__all__ = ["GraphReport", "Report", "report_on"]
 
 
 @dataclasses.dataclass

@@ -21,6 +21,14 @@ aten = torch.ops.aten
 KERNEL: dict[str, Any] = {"contraction": True, "exact_strides": True}
 
 
+# They are tagged as random for their dropout, which capture takes out of them.
+NEVER_DRAW = {
+    getattr(aten, f"_scaled_dot_product_{kernel}{end}").default
+    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+    for end in ("", "_backward")
+}
+
+
 class AttentionDims:
     def __init__(self, query: TensorType, key: TensorType, m: str | None = None, n: str | None = None) -> None:
         self.group = floor_div(query.shape[1], key.shape[1])

@@ -74,7 +74,8 @@ def overloads(op: Any) -> list[Any]:
 
 def rule_for[F: RuleFunction](*ops: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
-        RULES.update({overload: function for op in ops for overload in overloads(op)})
+        NAMED_RULES.update({op: function for op in ops if isinstance(op, str)})
+        RULES.update({overload: function for op in ops if not isinstance(op, str) for overload in overloads(op)})
         return function
 
     return register

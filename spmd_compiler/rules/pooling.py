@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims
 from torch import Tensor
 
 from spmd_compiler.local.site import Site
@@ -14,7 +13,7 @@ from spmd_compiler.rules.halos import Halos, per_dim
 from spmd_compiler.rules.notation import Rule, labels, rule_for
 from spmd_compiler.sharding.sizes import TensorType
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 
 def _pooling(halos: Halos, operands: int, results: int, local: Any, **traits: Any) -> Rule:
@@ -22,7 +21,7 @@ def _pooling(halos: Halos, operands: int, results: int, local: Any, **traits: An
     return Rule([dims] * operands, [dims] * results, local=local, **halos.traits, **traits)
 
 
-@rule_for(prims._low_memory_max_pool_with_offsets.default)
+@rule_for("prims::_low_memory_max_pool_with_offsets")
 def _max_pool(x: TensorType, *settings: Any) -> Rule:
     halos = Halos(x, *settings)
 
@@ -34,7 +33,7 @@ def _max_pool(x: TensorType, *settings: Any) -> Rule:
     return _pooling(halos, 1, 2, local)
 
 
-@rule_for(prims._low_memory_max_pool_offsets_to_indices.default)
+@rule_for("prims::_low_memory_max_pool_offsets_to_indices")
 def _max_pool_indices(offsets: TensorType, kernel: list[int], *_: Any) -> Rule:
     def local(
         site: Site, offsets: Tensor, kernel: Any, extents: Any, stride: Any, padding: Any, dilation: Any

@@ -9,22 +9,30 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.errors import SpmdError, source_line
-from spmd_compiler.ir.program import DISTRIBUTED, INCOMING_GRADIENT, SIZE_QUERIES, Program, is_input_write, is_tensor
+from spmd_compiler.ir.nodes import SIZE_QUERIES, is_input_write, is_tensor
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
 from spmd_compiler.runtime.calling import Boxed
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
 
 
-def without_data(program: Program, placed: list[Placed | None], user_results: int) -> Boxed:
-    """Of the first `user_results`, a plain one that is computed from a DTensor's data is empty, as in eager."""
+def without_data(program: Program) -> Boxed:
+    """A plain result that is computed from a DTensor's data is empty, as in eager."""
+    saved = program.outputs[len(program.demands) :]
+    placed = [
+        *program.demands,
+        *(is_tensor(x) and Notes(x).distributed and program.placed_as_laid_out(x) for x in saved),
+    ]
+    gives_gradients = any(Notes(node).is_incoming_gradient for node in program.inputs)
 
     def run(args: list[Any]) -> list[Any]:
         shapes = _Shapes(program.module)
         results = list(shapes.run(*args))
-        for index, node in enumerate(program.graph.output_node().args[0][:user_results]):
-            if node in shapes.unknown and is_tensor(node) and not placed[index]:
+        for index, (node, demand) in enumerate(zip(program.outputs, program.demands, strict=False)):
+            if node in shapes.unknown and is_tensor(node) and not (demand or gives_gradients):
                 results[index] = results[index].new_empty(0)
-        return [_empty(x, each) if each else x for x, each in zip(results, placed, strict=True)]
+        return [_empty(x, each) if isinstance(each, Placed) else x for x, each in zip(results, placed, strict=True)]
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -48,7 +56,7 @@ class _Shapes(fx.Interpreter):
         value = node.meta.get("val")
         if node.op == "placeholder":
             x = super().run_node(node)
-            if node.meta.get(INCOMING_GRADIENT) and not isinstance(x, DTensor) and not x.numel():
+            if Notes(node).is_incoming_gradient and not isinstance(x, DTensor) and not x.numel():
                 self.unknown.add(node)
             else:
                 pairs = zip(value.shape, x.shape, strict=True) if is_tensor(node) else [(value, x)]
@@ -56,11 +64,11 @@ class _Shapes(fx.Interpreter):
         elif node.op == "output":
             return super().run_node(node)
         sources = [] if node.target in SIZE_QUERIES else node.all_input_nodes
-        if node.meta.get(DISTRIBUTED) or node.target is ops.to_local or not self.unknown.isdisjoint(sources):
+        if Notes(node).distributed or node.target is ops.to_local or not self.unknown.isdisjoint(sources):
             self.unknown.add(node)
         if node not in self.unknown:
             return x if node.op == "placeholder" else super().run_node(node)
-        if is_input_write(node) and not node.args[0].meta.get(DISTRIBUTED):
+        if is_input_write(node) and not Notes(node.args[0]).distributed:
             raise SpmdError(f"At {source_line(node)}, a rank outside the mesh writes data that it does not have.")
         return pytree.tree_map(self._nothing, value)
 

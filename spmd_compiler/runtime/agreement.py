@@ -6,9 +6,8 @@ theirs. The sum is zero if they do. Only otherwise are the facts themselves sent
 
 import collections
 import contextlib
-import dataclasses
+import contextvars
 import math
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.ir.program import Agreement
 from spmd_compiler.runtime import messages
 from spmd_compiler.runtime.checksums import digest, host_checksum, start_device_checksum
 from spmd_compiler.sharding.mesh import Mesh
@@ -49,33 +49,31 @@ class Claim(NamedTuple):
 _unread: dict[tuple[str, ...], list[Callable[[], Claim]]] = collections.defaultdict(list)
 
 
-@dataclasses.dataclass
-class Agreement:
-    """What is compared on each call of a graph. The dicts name arguments by their positions."""
+_is_rehearsal = contextvars.ContextVar("is_rehearsal", default=False)
 
-    where: str
-    fixed: Facts  # what the guards hold constant
-    dtensors: dict[int, str] = dataclasses.field(default_factory=dict)
-    plain: dict[int, str] = dataclasses.field(default_factory=dict)
-    numbers: dict[int, str] = dataclasses.field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.digest = digest(self.fixed)
+def checker(agreement: Agreement, mesh: Mesh, where: str) -> Callable[[list[Any]], None]:
+    fixed, dtensors, plain, numbers = agreement
+    fixed_digest = digest(fixed)
 
-    def check(self, mesh: Mesh, args: list[Any]) -> None:
-        identities = [vars(args[index]).get(IDENTITY) for index in self.dtensors]
-        summary = (self.digest, identities, [args[index] for index in self.numbers])
+    def check(args: list[Any]) -> None:
+        identities = [vars(args[index]).get(IDENTITY) for index in dtensors]
+        summary = (fixed_digest, identities, [args[index] for index in numbers])
 
         def facts() -> Facts:
-            named = {f"the argument {name}": _describe(args[index]) for index, name in self.dtensors.items()}
-            return named | {f"the number {name}": str(args[index]) for index, name in self.numbers.items()} | self.fixed
+            named = {f"the argument {name}": _describe(args[index]) for index, name in dtensors.items()}
+            return named | {f"the number {name}": str(args[index]) for index, name in numbers.items()} | fixed
 
-        plain = {f"the argument {name}": args[index] for index, name in self.plain.items()}
-        try:
-            _settle(mesh, self.where, Claim(summary, facts), plain, None)
-        except SpmdError:
-            if not _pipeline_infers_shapes():
-                raise
+        tensors = {f"the argument {name}": args[index] for index, name in plain.items() if not _is_rehearsal.get()}
+        _settle(mesh, where, Claim(summary, facts), tensors, None)
+
+    return check
+
+
+def rehearse(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose plain tensors are uninitialised, and so do differ by rank."""
+    with _is_rehearsal.set(True):
+        return function(*args, **kwargs)
 
 
 def require_agreement(
@@ -157,11 +155,6 @@ def _describe(x: Tensor) -> str:
     if isinstance(x, DTensor):
         return f"{vars(x).get(IDENTITY, 'a DTensor')} {kind} placed as {x.placements}"
     return f"a plain tensor {kind} with {'value' if x.numel() == 1 else 'checksum'} {host_checksum(x)}"
-
-
-def _pipeline_infers_shapes() -> bool:
-    """A pipeline stage first runs on uninitialised inputs, which do differ by rank."""
-    return any(frame.f_code.co_name == "_forward_metadata_inference" for frame, _ in traceback.walk_stack(None))
 
 
 @contextlib.contextmanager

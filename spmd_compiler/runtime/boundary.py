@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from spmd_compiler.local import shards
-from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.mesh import Placed
-from spmd_compiler.sharding.sizes import chunk
+from spmd_compiler.runtime.executable import Form
+from spmd_compiler.sharding.mesh import Mesh, Placed, gathered, redistributed
+from spmd_compiler.sharding.shards import padded_shape, shard_shape
 from spmd_compiler.sharding.strides import Order, dense, dense_strides
 
 new_dtensor = torch.Tensor._dtensor__new__
@@ -23,13 +22,16 @@ _PLAIN = (Tensor, AsyncCollectiveTensor, torch.nn.Parameter)
 
 
 class Boundary:
-    """A graph holds the tensor as `regular`. With static sizes it pads and trims by itself; else that happens here."""
+    """Takes DTensors of one form into a graph, or out of it."""
 
-    def __init__(self, placed: Placed, regular: Placed, dtype: torch.dtype, order: Order, static: bool) -> None:
-        self.placed, self.regular, self.dtype, self.order, self.static = placed, regular, dtype, order, static
-        self.is_regular = placed == regular
+    def __init__(self, form: Form, mesh: Mesh) -> None:
+        self.placed, self.regular = (Placed(mesh.parts[form.mesh], each) for each in (form.placements, form.regular))
+        self.dtype, self.order, self.shape = form.dtype, form.order, form.shape
+        self.static = form.shape is not None
+        self.is_regular = form.placements == form.regular
+        self.is_fixed = self.static and self.is_regular  # its local tensor is the graph's
         self.spec = functools.lru_cache(maxsize=64)(self._spec)
-        self.shard_shape = functools.lru_cache(maxsize=64)(lambda shape: tuple(ops.shard_shape(shape, regular)))
+        self.shard_shape = functools.lru_cache(maxsize=64)(lambda shape: tuple(shard_shape(shape, self.regular)))
         self.entering = functools.lru_cache(maxsize=64)(self._entering)
 
     def unwrap(self, x: Tensor) -> Tensor:
@@ -55,10 +57,7 @@ class Boundary:
             local_tensor(x).copy_(local_tensor(self.wrap(unwrapped, tuple(x.shape))))
 
     def _entering(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        sizes = list(self.shard_shape(tuple(shape)) if self.static else shape)
-        for ranks, placement in zip(self.regular.mesh.shape, self.regular.placements, strict=True):
-            if isinstance(placement, Shard | _StridedShard) and not self.static:
-                sizes[placement.dim] = chunk(sizes[placement.dim], ranks)
+        sizes = self.shard_shape(tuple(shape)) if self.static else padded_shape(shape, self.regular)
         return tuple(sizes), dense_strides(sizes, self.order)
 
     def _spec(self, shape: tuple[int, ...]) -> DTensorSpec:
@@ -82,12 +81,12 @@ def shard_of(whole: Tensor, placed: Placed) -> Tensor:
 
 
 def plain_gradient(order: Order, x: Any) -> Tensor:
-    x = x.full_tensor() if isinstance(x, DTensor) else x
+    x = gathered(x) if isinstance(x, DTensor) else x
     return dense(x.trigger_wait() if type(x) is AsyncCollectiveTensor else x, order)
 
 
 def _redistributed(x: DTensor, target: Placed) -> DTensor:
     if not x.numel():
-        local = x._local_tensor.new_empty(ops.shard_shape(x.shape, target))
+        local = x._local_tensor.new_empty(shard_shape(x.shape, target))
         return DTensor.from_local(local, target.mesh, target.placements, shape=x.shape, stride=x.stride())
-    return x.detach().redistribute(target.mesh, target.placements)
+    return redistributed(x.detach(), target)

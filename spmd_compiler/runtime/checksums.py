@@ -20,7 +20,7 @@ def digest(value: Any) -> int:
 def host_checksum(x: Tensor) -> Any:
     """A lone number stands for itself."""
     if type(x) is Tensor and x.numel() == 1:
-        return x.item()
+        return x.tolist()  # not item(), which a dispatch mode would see
     return [zlib.crc32(part.numpy()) for part in _bytes(x)]
 
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.runtime.boundary import shard_of
-from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.mesh import Placed, gathered, redistributed
 
 Steps = tuple[tuple[Callable[..., Any], tuple, dict[str, Any]], ...]  # each takes the result of the last
 
@@ -40,7 +40,7 @@ class CopiedView(DTensor):
             if self.steps is None:
                 raise lost_write(self.made_at)
             with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-                whole = replay(self.base.full_tensor(), self.steps).detach()
+                whole = replay(gathered(self.base), self.steps).detach()
                 self._local_tensor = shard_of(whole, Placed.of(self))  # type: ignore[misc]
             self.version_of_base = _version(self.base)  # type: ignore[misc]
         return self
@@ -96,11 +96,9 @@ def with_placed_gradient(base: Tensor) -> Tensor:
     """Eager autograd takes the gradient back through a true view, and must bring it in the base's placements."""
     if not (base.requires_grad and isinstance(base, DTensor)):
         return base
-    alias, placements = torch.ops.aten.alias(base), Placed.of(base).settled().placements
+    alias, placed = torch.ops.aten.alias(base), Placed.of(base).settled()
     if alias.requires_grad:
-        alias.register_hook(
-            lambda grad: grad.redistribute(placements=placements) if isinstance(grad, DTensor) else grad
-        )
+        alias.register_hook(lambda grad: redistributed(grad, placed) if isinstance(grad, DTensor) else grad)
     return alias
 
 

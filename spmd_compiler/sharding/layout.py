@@ -5,7 +5,8 @@ whose contents are arbitrary, so every rank runs the same kernels under the same
 """
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from spmd_compiler.sharding.sizes import Shape, Size, TensorType, chunk, divides, floor_div, product
 
@@ -61,6 +62,11 @@ def cuts(layout: Layout) -> list[tuple[int, Cut]]:
 def cutting(layout: Layout, dim: int) -> list[int]:
     """The axes that cut `dim`."""
     return [axis for axis, cut in cuts(layout) if cut.dim == dim]
+
+
+def batch_axes(data: Iterable[Sequence[Any]], leading: int = 1) -> frozenset[int]:
+    """The axes that cut the rows of the data, or one of its `leading` dims. It takes layouts or placements."""
+    return frozenset(axis for each in data for axis, cut in enumerate(each) if getattr(cut, "dim", leading) < leading)
 
 
 def precedes(first: Cut, second: Cut) -> bool:

@@ -1,5 +1,6 @@
 """The mesh of a graph, and the translation between DTensor placements and layouts."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._redistribute import disable_redistribute_transform_optimization
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -66,6 +68,24 @@ def parse_placements(layout: LayoutArgument, mesh: DeviceMesh, ndim: int) -> tup
     return tuple(placements)
 
 
+def redistributed(x: DTensor, placed: Placed) -> DTensor:
+    """In eager. Once a flattening of the mesh exists, stock DTensor gathers over that, and misorders uneven shards."""
+    with disable_redistribute_transform_optimization():
+        return x.redistribute(placed.mesh, placed.placements)
+
+
+def gathered(x: DTensor) -> torch.Tensor:
+    with disable_redistribute_transform_optimization():
+        return x.full_tensor()
+
+
+def constrain(x: torch.Tensor, layout: LayoutArgument) -> torch.Tensor:
+    """Pins the layout of `x` at this point. A plain tensor passes through, so the program still runs on one device."""
+    if not isinstance(x, DTensor):
+        return x
+    return redistributed(x, Placed(x.device_mesh, parse_placements(layout, x.device_mesh, x.ndim)))
+
+
 def cut_further(placed: Placed, shape: Sequence[int], axes: Iterable[int]) -> Placed:
     """Also cuts a large tensor evenly along those of `axes` that replicate it. Gathering them gives `placed` back."""
     placements = list(placed.placements)
@@ -92,6 +112,7 @@ class Mesh:
         coordinate = device_mesh.get_coordinate()
         self.has_this_rank = coordinate is not None
         self.coordinate: tuple[int, ...] = tuple(coordinate or [0] * device_mesh.ndim)
+        self.parts = [device_mesh]  # it, and the slices of it that inputs and results are on
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={ranks}" for name, ranks in zip(self.names, self.ranks, strict=True))
@@ -113,6 +134,11 @@ class Mesh:
     def groups(self) -> list[dist.ProcessGroup]:
         """By name, because DTensor's caches can hand out an equal mesh from a process group that is gone."""
         return [_resolve_process_group(name) for name in self.device_mesh._dim_group_names]
+
+    def number_of(self, part: DeviceMesh) -> int:
+        if not any(part is known for known in self.parts):
+            self.parts.append(part)
+        return next(index for index, known in enumerate(self.parts) if part is known)
 
     def group_ranks(self, axis: int) -> list[int]:
         """For each coordinate along `axis`, its rank in the process group: a mesh need not be in rank order."""
@@ -172,6 +198,11 @@ class Mesh:
         return placed if self._translate(placed, shape) == (layout, None) else None
 
 
+def axis_name(axis: int) -> str:
+    """What a local graph calls the axis's process group."""
+    return f"axis {axis}"
+
+
 def _state_of(placement: Placement, shape: Shape, earlier: Layout, ranks: int, all_ranks: Ranks) -> State:
     if type(placement) is Partial:
         return Pending(placement.reduce_op)
@@ -210,3 +241,25 @@ def _axes_within(outer: DeviceMesh, mesh: DeviceMesh) -> list[tuple[int, ...]] |
     by_line = {tuple(_line(outer, *axes)): axes for axes in reversed(choices)}
     lines = [tuple(_line(mesh, dim)) for dim in range(mesh.ndim)]
     return [by_line[line] for line in lines] if by_line.keys() >= set(lines) else None
+
+
+class SimulatedMesh(Mesh):
+    """It has no process groups."""
+
+    def __init__(self, ranks: Sequence[int], names: tuple[str, ...] | None = None, rank: int = 0) -> None:
+        numbers = torch.arange(math.prod(ranks), device="cpu").view(*ranks)
+        mesh = DeviceMesh("cpu", numbers, mesh_dim_names=names, _init_backend=False, _rank=rank)
+        mesh._thread_id = 0  # so that it equals no real mesh, for which DTensor's caches would then hand it out
+        super().__init__(mesh)
+
+    def group_ranks(self, axis: int) -> list[int]:
+        return list(range(self.ranks[axis]))
+
+    def at(self, coordinate: tuple[int, ...]) -> SimulatedMesh:
+        mesh = copy.copy(self)
+        mesh.coordinate = coordinate
+        return mesh
+
+    @property
+    def coordinates(self) -> list[tuple[int, ...]]:
+        return list(itertools.product(*map(range, self.ranks)))

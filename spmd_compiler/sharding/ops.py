@@ -1,15 +1,12 @@
 """The ops that carry layouts through Dynamo and AOTAutograd. They name a `Placed` by its index in a table."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Shard
-from torch.distributed.tensor.placement_types import _StridedShard
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.shards import shard_shape
 
 FREE = -1  # in place of an index: the solver chooses
 
@@ -23,7 +20,8 @@ _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps differe
 _library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
 _library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
-_library.define("seam(Tensor x) -> Tensor")  # where a value enters or leaves a layer that stands for many
+_library.define("seam(Tensor x, str layer, bool enters) -> Tensor")  # at each end of a layer that stands for many
+_library.define("stored(Tensor x, SymInt[] strides) -> Tensor")  # Inductor is not to fuse `x` into its readers
 _library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
 
 constrain = torch.ops.spmd.constrain.default
@@ -34,6 +32,7 @@ random = torch.ops.spmd.random.default
 suffix_sum = torch.ops.spmd.suffix_sum.default
 grouped_in_blocks = torch.ops.spmd.grouped_in_blocks.default
 seam = torch.ops.spmd.seam.default
+stored = torch.ops.spmd.stored.default
 # A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
 # model share their kernels, and the fusion search does not pair up all the readers of a bucket.
 pieces = torch.ops.spmd.pieces.default
@@ -52,37 +51,19 @@ def placed_at(index: int) -> Placed:
     return _table[index]
 
 
-def shard_shape(shape: Sequence[Any], placed: Placed) -> list[Any]:
-    """The shape of this rank's local tensor in a DTensor, which has no padding."""
-    shape, coordinate = list(shape), placed.mesh.get_coordinate() or [0] * placed.mesh.ndim
-    for ranks, rank, placement in zip(placed.mesh.shape, coordinate, placed.placements, strict=True):
-        if isinstance(placement, Shard | _StridedShard):
-            size, blocks = shape[placement.dim], getattr(placement, "split_factor", 1)
-            shape[placement.dim] = sum(_chunk_size(_chunk_size(size, blocks, b), ranks, rank) for b in range(blocks))
-    return shape
-
-
-def _chunk_size(size: Any, count: int, index: int) -> Any:
-    """Guards only on whether `size` divides, which is the same on every rank."""
-    if guard_or_false(size % count == 0):
-        return size // count
-    full = (size + count - 1) // count
-    return torch.sym_min(full * (index + 1), size) - torch.sym_min(full * index, size)
-
-
 def _refuse_inside_control_flow(x: torch.Tensor, *_: Any) -> torch.Tensor:
     raise SpmdError("to_local, from_local and full_tensor cannot be used inside the branches of control-flow operators")
 
 
 torch.library.register_fake(constrain, lambda x, *_: torch.empty_like(x))
 torch.library.register_fake(reshard, lambda x, _: torch.empty_like(x))
+torch.library.register_fake(stored, lambda x, strides: x.new_empty_strided(x.shape, strides))
 torch.library.register_fake(suffix_sum, lambda x, _: x.new_empty(x.shape))
 torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_shape(x.shape, placed_at(placed))))
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
 torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
 _library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
-_library.impl("seam", lambda x: x.clone(), "CompositeExplicitAutograd")
-torch.library.register_autograd(seam, lambda ctx, grad: seam(grad))
+_library.impl("seam", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
 for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these
     _library.impl("constrain", lambda x, *_: x.clone(), _device)
     _library.impl("to_local", _refuse_inside_control_flow, _device)
@@ -90,16 +71,17 @@ for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, wh
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
-    ctx.shape, ctx.placed = inputs[0].shape, (inputs[-1], inputs[-2])
+    ctx.shape, ctx.arguments = inputs[0].shape, (inputs[-1], inputs[-2])
 
 
 def _constrain_backward(ctx: Any, grad: torch.Tensor) -> tuple:
-    return grad if ctx.placed[0] == FREE else constrain(grad, *ctx.placed), None, None
+    return grad if ctx.arguments[0] == FREE else constrain(grad, *ctx.arguments), None, None
 
 
 for _op, _backward in (
     (constrain, _constrain_backward),
-    (to_local, lambda ctx, grad: (from_local(grad, ctx.shape, *ctx.placed), None, None)),
-    (from_local, lambda ctx, grad: (to_local(grad, *ctx.placed), None, None, None)),
+    (seam, lambda ctx, grad: (seam(grad, ctx.arguments[1], not ctx.arguments[0]), None, None)),
+    (to_local, lambda ctx, grad: (from_local(grad, ctx.shape, *ctx.arguments), None, None)),
+    (from_local, lambda ctx, grad: (to_local(grad, *ctx.arguments), None, None, None)),
 ):
     torch.library.register_autograd(_op, _backward, setup_context=_keep_for_backward)

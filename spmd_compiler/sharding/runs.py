@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from spmd_compiler.sharding.layout import Cut
+from spmd_compiler.sharding.shards import bounds
 from spmd_compiler.sharding.sizes import chunk
 
 
@@ -27,10 +28,10 @@ def runs_of(extent: int, cut: Cut | None, ranks: int, rank: int) -> Runs:
     if cut is None:
         return (Run(0, extent),)
     rest, full = extent // (cut.outer * cut.size), chunk(cut.size, ranks)
-    held = min(max(cut.size - rank * full, 0), full)
-    runs = []
+    start, stop = bounds(cut.size, ranks, rank)
+    held, runs = stop - start, []
     for outer in range(cut.outer):
-        runs += [Run((outer * cut.size + rank * full) * rest, held * rest), Run(None, (full - held) * rest)]
+        runs += [Run((outer * cut.size + start) * rest, held * rest), Run(None, (full - held) * rest)]
     return tuple(run for run in runs if run.length)
 
 

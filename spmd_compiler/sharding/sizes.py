@@ -71,7 +71,7 @@ class TensorType(NamedTuple):
         return len(self.shape)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Symbols:
     """What is known about the size symbols of one graph."""
 
@@ -80,6 +80,9 @@ class Symbols:
     multiples: dict[sympy.Expr, sympy.Expr] = dataclasses.field(default_factory=dict)
     # A later guard may replace a symbol by a number. The plan was made before, so a size keeps its first form.
     seen: dict[sympy.Expr, Size] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.estimate = functools.cache(self._estimate)
 
     def size(self, size: Any) -> Size:
         if not isinstance(size, torch.SymInt):
@@ -91,7 +94,7 @@ class Symbols:
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(tuple(map(self.size, tensor.shape)), tensor.dtype)
 
-    def estimate(self, size: Size) -> int:
+    def _estimate(self, size: Size) -> int:
         if isinstance(size, int):
             return size
         values = {symbol: sympy.Integer(self.hints.get(symbol, UNKNOWN_SIZE)) for symbol in size.free_symbols}

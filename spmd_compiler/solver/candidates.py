@@ -2,7 +2,7 @@
 
 import collections
 
-from spmd_compiler.ir.program import INCOMING_GRADIENT
+from spmd_compiler.ir.notes import Notes
 from spmd_compiler.rules.factoring import Option
 from spmd_compiler.sharding.layout import SUM, Cut, Layout, Pending, State, chunk_cut, is_valid, whole, with_state
 from spmd_compiler.sharding.mesh import Mesh
@@ -62,7 +62,7 @@ def find_options(
             offer(vertex, vertex.strategy.factoring.whole)
             offer(vertex, vertex.strategy.options[axis])
     for vertex in vertices:
-        if vertex.follows and not vertex.node.meta.get(INCOMING_GRADIENT):  # its cuts have no other source
+        if vertex.follows and not Notes(vertex.node).is_incoming_gradient:  # its cuts have no other source
             for state in _exit_states(vertex.follows, mesh, axis, set()):
                 reach(vertex.outputs[0], state)
     while queue:

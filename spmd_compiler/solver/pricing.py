@@ -2,23 +2,28 @@
 
 import collections
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import fx
 
-from spmd_compiler.cost.collectives import CostModel
-from spmd_compiler.cost.compute import compute_time, exchanged_bytes
-from spmd_compiler.ir.program import Program, is_getitem, is_view, repeats
+from spmd_compiler.cost.collectives import CostModel, cost_model
+from spmd_compiler.cost.compute import op_time
+from spmd_compiler.ir.nodes import is_backward, is_getitem, is_view
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import awaited_by, batch_axes_of, free_of, weight_gradients
 from spmd_compiler.rules.factoring import Strategy
 from spmd_compiler.sharding.layout import Cut, Layout, cuts
 from spmd_compiler.sharding.routes import route
 from spmd_compiler.sharding.sizes import TensorType
-from spmd_compiler.solver import roles
 from spmd_compiler.solver.elimination import Problem
 from spmd_compiler.solver.vertices import Value, Vertex
 
 IMPOSSIBLE = 1e6  # seconds
+LAST_RESORT = 1e3  # times its true cost, for moving a value that is to stay where it is
 MOVED_RESULT = 1.05  # rather move the gradient of a result, which may never come, than the result
 CUT_RESULT = 0.01  # latencies; of two equally cheap layouts, a user would rather get the whole tensor
 
@@ -32,15 +37,17 @@ class Choice(NamedTuple):
 
 class Pricing:
     def __init__(self, program: Program, vertices: list[Vertex]) -> None:
-        self.cost, self.vertices = program.cost, vertices
-        self.batch_axes = roles.batch_axes(program)
-        urgent = roles.before_heavy(vertices)
-        self.bucketed = roles.bucketed_axes(vertices, urgent, self.batch_axes)
-        self.widened = roles.widened_gradients(vertices, urgent)
+        self.cost, self.vertices = cost_model(program), vertices
+        self.batch_axes = batch_axes_of(program)
+        self.all_axes = frozenset(range(len(program.mesh.ranks)))
+        heavy = {vertex.node for vertex in vertices if vertex.strategy.is_heavy}
+        self.urgent = awaited_by(program.graph, heavy.__contains__)
+        self.early = free_of(program.graph, heavy.__contains__)
+        self.immovable = self._narrow_gradients(weight_gradients(program))
         self.memory_price = program.options.memory_price
-        self.saved = roles.saved_values(vertices) if self.memory_price else set()
-        self._edge = program.memos.setdefault(_edge_costs, functools.cache(functools.partial(_edge_costs, self.cost)))
-        self._time = program.memos.setdefault(_op_time, functools.cache(functools.partial(_op_time, self.cost)))
+        self.saved = _saved_values(vertices) if self.memory_price else set()
+        self._edge = program.memo(_cached, _edge_costs, self.cost)
+        self._time = program.memo(_cached, op_time, self.cost)
 
     def problem(self, strategies: dict[Vertex, list[Strategy]]) -> tuple[Problem, list[list[Choice]]]:
         problem, choices = Problem(), {vertex: self._choices(vertex, strategies) for vertex in self.vertices}
@@ -53,7 +60,7 @@ class Pricing:
                     costs = IMPOSSIBLE * np.array([[have != want for want in wanted] for have, _ in held])
                 else:
                     price = self.memory_price * (is_view(vertex.node) and vertex.outputs[0] in self.saved)
-                    costs = self._edge(self._sent_as(value), held, wanted, self.bucketed[value], price)
+                    costs = self._edge(value.tensor, held, wanted, self._bucketed(value), price)
                     costs = costs * self.weight(value, vertex)
                 problem.add_edge(variables[value.producer], variables[vertex], costs)
             if vertex.twin:
@@ -90,32 +97,59 @@ class Pricing:
 
     def weight(self, value: Value, reader: Vertex) -> float:
         """How much a change of layout on the way from `value` to `reader` counts."""
-        if reader.node.op == "output":
-            return repeats(value.producer.node) * (MOVED_RESULT if reader.freedom else 1)
-        return min(repeats(value.producer.node), repeats(reader.node))
+        count = Notes(value.producer.node).repeats
+        if reader.node.op != "output":
+            count = min(count, Notes(reader.node).repeats)
+        return count * (MOVED_RESULT if reader.freedom else 1) * (LAST_RESORT if value in self.immovable else 1)
 
     def _own_costs(self, vertex: Vertex, choices: list[Choice]) -> list[float]:
         if vertex.freedom:
             layouts = [choice.strategy.operands[0] for choice in choices]
             return [sum(CUT_RESULT * self.cost.links[axis].latency for axis, _ in cuts(x)) for x in layouts]
-        view, count, costs = is_view(vertex.node), repeats(vertex.node), []
+        view, count, costs = is_view(vertex.node), Notes(vertex.node).repeats, []
         saved = [x for x in vertex.outputs if x and x in self.saved and vertex.node.op == "call_function" and not view]
         for strategy, shared in choices:
             kept = sum(self.cost.local_bytes(value.tensor, strategy.results[value.index]) for value in saved)
             costs.append(count * (self._time(strategy, view) + self.memory_price * kept))
             if shared and (value := vertex.outputs[0]):
-                once = self.cost.reshard_time(self._sent_as(value), strategy.results[0], shared, self.bucketed[value])
+                once = self.cost.reshard_time(value.tensor, strategy.results[0], shared, self._bucketed(value))
                 costs[-1] += once * max(self.weight(value, reader) for reader, _ in value.readers)
         return costs
 
-    def _sent_as(self, value: Value) -> TensorType:
-        """Gradients are to be summed in float32, so sending one before it is widened is made to look dearer."""
-        return value.tensor._replace(dtype=torch.complex128) if value in self.widened else value.tensor
+    def _bucketed(self, value: Value) -> frozenset[int]:
+        """The axes along which the value's collectives can wait for a bucket, and so pay little latency.
+
+        That holds after the last heavy op, for gradients, and before the first, for weights. Weights get it only along
+        axes that cut the batch. Along the others the user split the model, and does not want it gathered.
+        """
+        if value.producer.node not in self.urgent:
+            return self.all_axes
+        return self.batch_axes if value.producer.node in self.early else frozenset()
+
+    def _narrow_gradients(self, gradients: set[fx.Node]) -> set[Value]:
+        """The 16-bit values on their way to becoming the gradient of a float32 weight, which is summed in float32."""
+        on_the_way = {node for node in gradients if node.meta["val"].dtype is torch.float32}
+        found: set[Value] = set()
+        for vertex in reversed(self.vertices):
+            factoring = vertex.strategy.factoring
+            if vertex.node in on_the_way and factoring and factoring.linear_options and not vertex.strategy.is_heavy:
+                terms = [x for x in vertex.inputs if x.producer.node not in self.urgent]
+                on_the_way.update(x.producer.node for x in terms)
+                found.update(x for x in terms if x.tensor.dtype.itemsize == 2)
+        return found
 
 
-def _op_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
-    exchanges = sum(cost.message_time(*each) for each in exchanged_bytes(cost, strategy).items())
-    return exchanges + compute_time(cost, strategy, is_view)
+def _saved_values(vertices: list[Vertex]) -> set[Value]:
+    """What forward makes and backward reads, itself or through a view."""
+    found: set[Value] = set()
+    for vertex in reversed(vertices):
+        if is_backward(vertex.node) or (is_view(vertex.node) and vertex.outputs[0] in found):
+            found.update(value for value in vertex.inputs if not is_backward(value.producer.node))
+    return found
+
+
+def _cached(function: Callable[..., Any], cost: CostModel) -> Callable[..., Any]:
+    return functools.cache(functools.partial(function, cost))
 
 
 def _edge_costs(

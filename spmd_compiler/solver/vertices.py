@@ -7,22 +7,9 @@ import torch
 from torch import fx
 
 from spmd_compiler.base.errors import SpmdError, source_line
-from spmd_compiler.ir.program import (
-    DEMANDS,
-    DISTRIBUTED,
-    LAYER,
-    PLACED,
-    Follows,
-    Program,
-    Unpinned,
-    is_backward,
-    is_getitem,
-    is_input_write,
-    is_random,
-    is_tensor,
-    operands,
-    results,
-)
+from spmd_compiler.ir.nodes import is_backward, is_getitem, is_input_write, is_random, is_tensor, operands, results
+from spmd_compiler.ir.notes import Follows, Notes, Unpinned
+from spmd_compiler.ir.program import Program
 from spmd_compiler.rules import rule_of
 from spmd_compiler.rules.factoring import Factoring, Strategy
 from spmd_compiler.rules.notation import Rule
@@ -87,19 +74,22 @@ def build_vertices(program: Program) -> list[Vertex]:
         vertex.outputs = [tensor and Value(tensor, vertex, index) for index, tensor in enumerate(made)]
 
     output, exits = program.graph.output_node(), {}
-    for index, (node, demand) in enumerate(zip(output.args[0], output.meta[DEMANDS], strict=True)):
+    for index, (node, demand) in enumerate(zip(program.outputs, program.demands, strict=True)):
         if is_tensor(node):
             value = value_of(node)
             layout = program.mesh.layout_of(demand, value.tensor.shape) if isinstance(demand, Placed) else everywhere
             freedom = demand if isinstance(demand, Unpinned) else None
             exits[index] = add(Vertex(output, [value], Strategy.fixed([layout], [], axes), freedom))
-    for node in program.graph.find_nodes(op="placeholder"):
-        if isinstance(follows := node.meta.get(PLACED), Follows):
+    for node in program.inputs:
+        if isinstance(follows := Notes(node).placed, Follows):
             by_node[node].follows = exits[follows.output]
-    first_seams: dict[Any, Vertex] = {}
+    entries: dict[tuple[str, bool], Vertex] = {}
     for node in program.graph.find_nodes(op="call_function", target=ops.seam):
-        first = first_seams.setdefault((node.meta.get(LAYER), is_backward(node)), by_node[node])
-        by_node[node].twin = None if first.node is node else first
+        _, layer, enters = node.args
+        if enters:
+            entries[layer, is_backward(node)] = by_node[node]
+        else:
+            by_node[node].twin = entries.get((layer, is_backward(node)))
     return vertices
 
 
@@ -111,9 +101,9 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
         return mesh.layout_of(placed, program.type_of(of).shape) if isinstance(placed, Placed) else everywhere
 
     if node.op == "placeholder":
-        return Strategy.fixed([], [layout(node.meta.get(PLACED), node)], axes)
+        return Strategy.fixed([], [layout(Notes(node).placed, node)], axes)
     if is_input_write(node):
-        target = layout(node.args[0].meta.get(PLACED), node.args[0])
+        target = layout(Notes(node.args[0]).placed, node.args[0])
         same_shape = program.type_of(node.args[0]).shape == program.type_of(node.args[1]).shape
         assert same_shape or target == everywhere
         return Strategy.fixed([target, target], [target], axes)
@@ -125,7 +115,7 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
     if node.target is ops.from_local:
         shards = mesh.layout_of_shards(ops.placed_at(node.args[2]), program.type_of(node).shape)
         return Strategy.fixed([everywhere], [shards], axes)
-    if node.meta.get(DISTRIBUTED) and is_random(node):  # ranks may be seeded differently
+    if Notes(node).distributed and is_random(node):  # ranks may be seeded differently
         first = tuple(FIRST if ranks > 1 else None for ranks in mesh.ranks)
         return Strategy.fixed([everywhere] * count, [first] * len(made), axes)
     return None
@@ -136,10 +126,10 @@ class _Factorings:
 
     def __init__(self, program: Program) -> None:
         self.symbols = program.symbols
-        self.known: dict[Any, Factoring | None] = program.memos.setdefault(Factoring, {})
+        self.known = program.memo(dict[Any, Factoring | None])
 
     def of(self, node: fx.Node, inputs: list[TensorType], made: list[TensorType | None]) -> Factoring | None:
-        if node.op != "call_function" or not node.meta.get(DISTRIBUTED) or not any(made):
+        if node.op != "call_function" or not Notes(node).distributed or not any(made):
             return None
         if is_getitem(node) and is_tensor(node):
             key: Any = made[0]

@@ -26,10 +26,6 @@ def owner_of(module: nn.Module, name: str) -> nn.Module:
     return module.get_submodule(name.rpartition(".")[0])
 
 
-def tensor_at(module: nn.Module, name: str) -> Tensor | None:
-    return getattr(owner_of(module, name), name.rpartition(".")[2], None)
-
-
 def uncompiled(name: str) -> str:
     """Without the level that `torch.compile(module)` adds."""
     return name.replace("_orig_mod.", "")

@@ -6,8 +6,8 @@ import re
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement, Shard
 
-from spmd_compiler.api.names import names_by_tensor
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.modules.names import names_by_tensor
 
 # The two halves of Megatron's pairs of layers, as Hugging Face models call them. Used where `tp_plan` is silent.
 _COLUMNS = re.compile(

@@ -1,0 +1,137 @@
+"""The kinds of node, and their parts."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from spmd_compiler.ir.notes import Notes, step_of
+from spmd_compiler.rules.attention import NEVER_DRAW
+from spmd_compiler.sharding import ops
+
+aten = torch.ops.aten
+
+SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The tensor arguments whose data `node` reads, in order, repeats included."""
+    found: list[fx.Node] = []
+    if node.target not in SIZE_QUERIES:
+        fx.node.map_arg((node.args, node.kwargs), found.append)
+    return [argument for argument in found if is_tensor(argument)]
+
+
+def replace_operands(node: fx.Node, replacements: list[fx.Node]) -> None:
+    remaining = iter(replacements)
+    node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: next(remaining) if is_tensor(n) else n)
+
+
+def results(node: fx.Node) -> list[Any]:
+    value = node.meta.get("val")
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_view(node: fx.Node) -> bool:
+    return is_getitem(node) or node.target is ops.seam or getattr(node.target, "is_view", False)
+
+
+def is_backward(node: fx.Node) -> bool:
+    notes = Notes(node)
+    return notes.autograd_backward or notes.partitioner_tag == "is_backward"
+
+
+def mark_for_recompute(graph: fx.Graph, modules: Sequence[str]) -> None:
+    """Leaves on the ops of the modules with these names the tags that `torch.utils.checkpoint` would."""
+
+    @functools.cache
+    def region(source: str) -> int | None:
+        path = source.replace("['", ".").replace("']", "")  # torch keeps only the text, such as L['model'].head
+        return next((-1 - index for index, name in enumerate(modules) if path.endswith(f".{name}")), None)
+
+    for node in graph.nodes if modules else ():
+        outermost_first = (region(source) for source, _ in node.meta.get("nn_module_stack", {}).values())
+        is_forward = node.op != "placeholder" and node.target is not ops.seam and not is_backward(node)
+        if is_forward and (number := next(filter(None, outermost_first), None)):
+            Notes(node).recompute, Notes(node).ac_graph_id = CheckpointPolicy.PREFER_RECOMPUTE, number
+
+
+def is_input_write(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default and node.args[0].op == "placeholder"
+
+
+def changes_layout(node: fx.Node) -> bool:
+    return node.target is ops.reshard or node.target is wait_for
+
+
+def communicates(node: fx.Node) -> bool:
+    return changes_layout(node) and step_of(node).move.communicates
+
+
+def is_random(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return any(is_random(inner) for body in bodies(node) for inner in body.graph.nodes)
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and node.target not in NEVER_DRAW
+
+
+def bodies(node: fx.Node) -> list[fx.GraphModule]:
+    """The branches of a `cond`, say."""
+    found = [
+        operator.attrgetter(each.target)(node.graph.owning_module)
+        for each in node.all_input_nodes
+        if each.op == "get_attr"
+    ]
+    return [each for each in found if isinstance(each, fx.GraphModule)]
+
+
+def is_heavy(node: fx.Node) -> bool:
+    """Matrix products, convolutions and attention: the ops that communication is arranged around."""
+    strategy = Notes(node).strategy
+    return node.op == "call_function" and strategy is not None and strategy.is_heavy
+
+
+def is_user_collective(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "").startswith("_c10d_functional")
+
+
+def start_bucket(values: list[torch.Tensor]) -> None:
+    """The target of a node that starts a collective."""
+
+
+def wait_for(bucket: Any, index: int) -> None:
+    """The target of a node that gives what has become of one of a bucket's values."""
+
+
+def sent_value(wait: fx.Node) -> fx.Node:
+    start, index = wait.args
+    return start.args[0][index]
+
+
+def regroup(x: torch.Tensor, groups: list[int]) -> torch.Tensor:
+    """Flattens each group of consecutive dims. In a forward graph, the node with this target does the reverse."""
+    for dim, count in enumerate(groups):
+        x = x.flatten(dim, dim + count - 1)
+    return x
+
+
+def exchanges(node: fx.Node) -> bool:
+    """Whether the op communicates by itself, as a halo exchange does."""
+    strategy = Notes(node).strategy
+    return node.op == "call_function" and strategy is not None and bool(strategy.exchanging_axes)
+
+
+def has_no_rule(node: fx.Node) -> bool:
+    strategy = Notes(node).strategy
+    return node.op == "call_function" and strategy is not None and strategy.factoring is None

@@ -1,0 +1,1 @@
+"""A module's tensors by name, and rules that place them."""

@@ -1,0 +1,53 @@
+"""What the compiler makes for one rank. It is plain data, and names meshes and process groups only by number."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import fx
+from torch.distributed.tensor import Placement
+
+from spmd_compiler.ir.nodes import is_user_collective
+from spmd_compiler.ir.program import Agreement, copied
+from spmd_compiler.sharding.mesh import Mesh, axis_name
+from spmd_compiler.sharding.strides import Order
+
+
+class Form(NamedTuple):
+    """How a DTensor enters or leaves a local graph."""
+
+    mesh: int  # in `Mesh.parts`
+    placements: tuple[Placement, ...]
+    regular: tuple[Placement, ...]  # those in which the graph holds it
+    dtype: torch.dtype
+    order: Order
+    shape: tuple[int, ...] | None  # None: symbolic. The caller then pads and trims, and else the graph does.
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """How the arguments and results of a global graph map to those of its local graph. All keys are positions."""
+
+    inputs: dict[int, Form]
+    gradients: dict[int, Order]  # incoming ones, which may arrive in any form
+    weights: list[int]
+    written: list[int]
+    sizes: list[tuple[int, int]]  # (input, dim), appended to the arguments
+    results: dict[int, Form]  # the shapes of the symbolic ones are appended to the results
+    passed_through: dict[int, int]  # results that are inputs
+    result_count: int
+
+
+class Executable(NamedTuple):
+    where: str
+    module: fx.GraphModule  # its collectives name a mesh axis in place of a group
+    signature: Signature
+    agreement: Agreement | None
+
+
+def with_groups(module: fx.GraphModule, mesh: Mesh) -> fx.GraphModule:
+    module, names = copied(module), {axis_name(axis): group.group_name for axis, group in enumerate(mesh.groups)}
+    for node in module.graph.nodes:
+        if is_user_collective(node) and isinstance(node.args[-1], str):
+            node.args = (*node.args[:-1], names.get(node.args[-1], node.args[-1]))
+    return module
