@@ -13,6 +13,7 @@ from torch import fx
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.ir.nodes import (
     communicates,
+    is_backward,
     is_heavy,
     is_input_write,
     is_random,
@@ -69,6 +70,7 @@ class _Scheduler:
         self.last_full: dict[Channel, list[fx.Node]] = {}
         self.last_ahead: dict[Channel, list[fx.Node] | None] = {}
         self.urgent = awaited_by(program.graph)
+        self.has_backward = any(map(is_backward, self.nodes))
         self.ahead: dict[Channel, collections.deque[fx.Node]] = collections.defaultdict(collections.deque)
         self.prefetchable = dict.fromkeys(self._prefetchable())
         self.early: set[fx.Node] = set()
@@ -160,14 +162,15 @@ class _Scheduler:
         self.done.add(start)
         for index, member in enumerate(members):
             member.target, member.args = wait_for, (start, index)
-            Notes(member).stored = self._is_gradient(member)
+            Notes(member).stored = self._is_kept_long(member)
             self.in_flight[member] = members
         return members
 
-    def _is_gradient(self, node: fx.Node) -> bool:
-        """A large sum that nothing waits for. Fused into the update, it would keep all its terms alive until then."""
+    def _is_kept_long(self, node: fx.Node) -> bool:
+        """A large sum that the update or backward reads. Fused into that, it would keep all its terms alive."""
         reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
-        return reduces and node not in self.urgent and self.size[node] > SMALLEST_STORED
+        is_read_late = node not in self.urgent or (self.has_backward and not is_backward(node))
+        return reduces and is_read_late and self.size[node] > SMALLEST_STORED
 
     def _finish(self, members: list[fx.Node]) -> None:
         for member in members:

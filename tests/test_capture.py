@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import spmd_compiler as spmd
 from spmd_compiler.compiler import watching
+from spmd_compiler.ir.nodes import is_random
 from tests.compare import assert_close, check, spread, trainable
 from tests.ranks import on_ranks
 
@@ -198,6 +199,14 @@ def uses_the_patches_for_autograd_state(mesh):
     compiled(lambda: x.sum().backward(), fullgraph=True)()
     pending = ones().redistribute(placements=[Replicate()], async_op=True)
     assert isinstance(compiled(torch.sin)(pending), DTensor)
+
+    double = compiled(lambda x: x * 2)
+    with watching() as graphs, torch._functorch.config.patch(activation_memory_budget=0):
+        for shard in (torch.ones(2, 2), torch.ones(2, 2).t()):
+            double(DTensor.from_local(shard, mesh, [Shard(0)], shape=(4, 2), stride=(2, 1)))
+        x = spread(trainable(2, 1, 4, 8), mesh, Shard(0))
+        compiled(lambda x: x * torch.rand_like(x))(x).sum().backward()
+    assert len(graphs) == 3 and not any(map(is_random, graphs[2].program.graph.nodes))
 
 
 def test_each_patch_is_needed(fake_mesh):

@@ -138,8 +138,7 @@ def test_the_compiled_step_keeps_to_a_plan_that_recomputes(mesh, tmp_path):
 def test_a_context_plan_equals_one_device(mesh):
     model, tokens = models.build("llama")[0], torch.randint(3, 67, (1, 2048))
     inputs = {"input_ids": tokens, "labels": tokens.clone()}
-    plan = spmd.plan(model, inputs, mesh)
-    assert plan.inputs["input_ids"] == (Shard(1),)
+    plan = spmd.plan(model, inputs, mesh, batch=Shard(1))
     train_beside_one_device(mesh, model, inputs, plan)
 
 

@@ -124,17 +124,9 @@ def process_tangent(stock: Callable[..., Any], x: Any, expected: Any, *args: Any
     return (x, [x]) if isinstance(expected, AnyTangent) else stock(x, expected, *args, **kwargs)
 
 
-def recomputes_draws(stock: Callable[[fx.GraphModule], bool], joint: fx.GraphModule) -> bool:
-    """Our draws are saved, and attention has lost its dropout, so nothing recomputed needs a generator's state."""
-    return not _is_planned(joint.graph) and stock(joint)
-
-
 def save_draws(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:
     """Under a memory budget the partitioner would recompute even what must be saved, and so draw anew."""
     draws = [node for node in joint.nodes if is_random(node) and nodes.is_required_fw(node)]
     drawn = [each for node in draws for each in ([node] if is_tensor(node) else node.users) if is_tensor(each)]
-    return list(dict.fromkeys([*stock(joint, nodes, **kwargs), *(drawn if _is_planned(joint) else ())]))
-
-
-def _is_planned(graph: fx.Graph) -> bool:
-    return any(Notes(node).strategy for node in graph.nodes)
+    is_ours = any(Notes(node).strategy for node in joint.nodes)
+    return list(dict.fromkeys([*stock(joint, nodes, **kwargs), *(drawn if is_ours else ())]))

@@ -100,9 +100,6 @@ PATCHES = {
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", aot.process_tangent, "Let DTensor gradients in."
     ),
-    "random state": Patch(
-        partitioners, "has_recomputable_rng_ops", aot.recomputes_draws, "Attention only seems to draw."
-    ),
     "draws": Patch(partitioners, "choose_saved_values_set", aot.save_draws, "A memory budget must not draw anew."),
 }
 WHILE_PLANNING = [Patch(ctx_manager.AutocastModeVariable, "create", autocast_on_cpu, "There may be no GPU here.")]

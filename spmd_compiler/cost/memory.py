@@ -182,12 +182,13 @@ def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]
         ]
         others = Notes(nodes[turn[0]]).repeats - 1
         gradients = others * sum(local_bytes(program, x) for x in trained.values() if Notes(x).layer == layer)
-        switches = []
+        switches, previous = [], -1
         for start, end in itertools.batched(seams[layer], 2, strict=True):  # a step may call the layer several times
-            kept = [b for b in own if start <= b.first <= end and any(end < p <= b.last for p in turn)]
+            kept = [b for b in own if previous < b.first <= end and any(end < p <= b.last for p in turn)]
             saved, last = others * sum(b.size for b in kept), max((b.last for b in kept), default=end)
             is_first_turn = last <= (turn[1] if len(turn) > 1 else len(nodes))
             switches.append(turn[0] if is_first_turn and saved <= gradients else last)
             extra.append(_Buffer(saved, ACTIVATIONS, start, switches[-1], nodes[end]))
+            previous = end
         extra.append(_Buffer(gradients, TEMPORARIES, max(min(switches), turn[0]) + 1, len(nodes) - 1, nodes[turn[0]]))
     return extra

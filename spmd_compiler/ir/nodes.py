@@ -57,12 +57,15 @@ def mark_for_recompute(graph: fx.Graph, modules: Sequence[str]) -> None:
     """Leaves on the ops of the modules with these names the tags that `torch.utils.checkpoint` would."""
 
     @functools.cache
-    def region(source: str) -> int | None:
+    def region(source: str, depth: int) -> int | None:
+        """A name may be relative to any module around, but a bare number would then match in every Sequential."""
         path = source.replace("['", ".").replace("']", "")  # torch keeps only the text, such as L['model'].head
-        return next((-1 - index for index, name in enumerate(modules) if path.endswith(f".{name}")), None)
+        matches = (path.endswith(f".{name}") and (depth < 2 or not name.isdigit()) for name in modules)
+        return next((-1 - index for index, is_match in enumerate(matches) if is_match), None)
 
     for node in graph.nodes if modules else ():
-        outermost_first = (region(source) for source, _ in node.meta.get("nn_module_stack", {}).values())
+        stack = node.meta.get("nn_module_stack", {}).values()
+        outermost_first = (region(source, depth) for depth, (source, _) in enumerate(stack))
         is_forward = node.op != "placeholder" and node.target is not ops.seam and not is_backward(node)
         if is_forward and (number := next(filter(None, outermost_first), None)):
             Notes(node).recompute, Notes(node).ac_graph_id = CheckpointPolicy.PREFER_RECOMPUTE, number

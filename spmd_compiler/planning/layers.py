@@ -108,3 +108,9 @@ def weigh(program: Program, layers: Layers) -> None:
     called = {node.args[1] for node in program.graph.find_nodes(op="call_function", target=ops.seam)}
     if any(len(names) > 1 and name not in called for name, names in layers.items()):
         raise ValueError("a layer that stands for others must be called")
+
+
+def with_constant_input(program: Program) -> set[str]:
+    """The trained layers whose input needs no gradient, unlike that of the layers which they stand for."""
+    seams = [node.args for node in program.graph.find_nodes(op="call_function", target=ops.seam) if is_backward(node)]
+    return {layer for _, layer, enters in seams if enters} - {layer for _, layer, enters in seams if not enters}

@@ -19,7 +19,7 @@ from spmd_compiler.modules.matching import Rules, match_rules
 from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.holdings import Holdings
-from spmd_compiler.planning.layers import find_layers, parted, unfolded
+from spmd_compiler.planning.layers import find_layers, parted, unfolded, with_constant_input
 from spmd_compiler.planning.limits import MOST_BYTES, MOST_MESH_DIMS, MOST_RANKS, check_job, one_line
 from spmd_compiler.planning.plans import Placements, Plan
 from spmd_compiler.planning.search import Outcome, Search
@@ -151,14 +151,14 @@ def _input_pins(step: TracedStep, mesh: Mesh, batch: LayoutArgument | None) -> d
 
 
 def _trace(job: Job, name: str, pins: dict, profile: Profile) -> TracedStep:
-    layers, parameters = find_layers(job.module, pins), list(job.module.parameters())
-    is_small = sum(x.nbytes for x in parameters) < 4 * profile.bucket_bytes
+    layers = find_layers(job.module, pins)
+    is_small = sum(x.nbytes for x in job.module.parameters()) < 4 * profile.bucket_bytes
     short = unfolded(layers, SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED)
-    if len({x.requires_grad for x in parameters}) > 1:  # a first layer may then need no gradient for its input
-        short = parted(short, short.keys())
     if any(len(names) > 1 for names in short.values()):
         with contextlib.suppress(Exception):  # they are not a chain. If the fault lies elsewhere, it shows again below.
-            return job.trace(short)
+            step = job.trace(short)
+            unlike = with_constant_input(step.program)
+            return job.trace(parted(short, unlike)) if unlike else step
     try:
         return job.trace(unfolded(layers, math.inf))
     except Exception as error:
