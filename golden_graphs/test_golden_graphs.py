@@ -33,7 +33,7 @@ def placed(layer, mesh):
 def printed(graph):
     program = graph.program
     guards = "".join(f"guard {guard.expr}\n" for guard in program.fake_mode.shape_env.guards)
-    return format_program(program), format_local(graph.executable.module.graph, program.mesh) + guards
+    return format_program(program), format_local(graph.executable.pieces[0].graph, program.mesh) + guards
 
 
 @pytest.mark.parametrize("name", LAYERS)

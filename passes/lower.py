@@ -1,6 +1,6 @@
 """What each node of a scheduled graph does on one rank: ops on local shapes, and functional collectives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -12,18 +12,24 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from spmd_compiler.ir.nodes import (
     SIZE_QUERIES,
+    depart,
     is_getitem,
     is_input_write,
     is_tensor,
     operands,
     regroup,
     results,
+    sent_value,
     start_bucket,
+    symbolic_size,
+    travels,
     wait_for,
+    waits_of,
 )
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.local import collectives, shards
+from spmd_compiler.local.envelope import Parcel
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
 from spmd_compiler.local.tile import Tile, neutral
@@ -37,7 +43,7 @@ from spmd_compiler.sharding.strides import dense
 aten = torch.ops.aten
 
 # Their values depend on the operand's strides. The last three factor its transpose if it is contiguous.
-_STRIDED = {
+READ_STORAGE = {
     getattr(aten, name).default
     for name in (
         "as_strided",
@@ -54,12 +60,13 @@ _ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks}  # they have n
 class Lowering(fx.Interpreter):
     """Runs a planned graph on one rank's shards."""
 
-    def __init__(self, program: Program, arguments: Sequence[Any]) -> None:
-        super().__init__(program.module)
+    def __init__(self, program: Program, arguments: Mapping[fx.Node, Any], sizes: Sequence[Any] = ()) -> None:
+        """`arguments` has the values of inputs, and the parcels for the waits whose collectives run between pieces."""
+        super().__init__(program.module, garbage_collect_values=False)
         self.extra_traceback = False
         self.program, self.mesh = program, program.mesh
-        self.arguments = dict(zip(program.inputs, arguments, strict=False))
-        self.sizes: dict[Size, Any] = {a.node.expr: a for a in arguments if isinstance(a, torch.SymInt)}
+        self.arguments = arguments
+        self.sizes: dict[Size, Any] = {a.node.expr: a for a in sizes if isinstance(a, torch.SymInt)}
 
     def evaluate(self, size: Size) -> Any:
         """A size as a value of the graph that is being traced."""
@@ -76,9 +83,13 @@ class Lowering(fx.Interpreter):
     def tile(self, node: fx.Node, layout: Layout | None = None) -> Tile:
         return Tile(self.program.type_of(node), layout or self.program.layout_of(node), self.mesh, self.evaluate)
 
+    def run_nodes(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            self.env[node] = self.run_node(node)
+
     def run_node(self, node: fx.Node) -> Any:
         self.node = node
-        result = super().run_node(node)
+        result = self._unpack(node, self.arguments[node]) if travels(node) else super().run_node(node)
         for value, local in zip(results(node), result if isinstance(result, tuple | list) else [result], strict=False):
             self._learn_sizes(node, value, local)
         return result
@@ -104,9 +115,6 @@ class Lowering(fx.Interpreter):
             and is_static(*self.program.type_of(node).shape)
         )
 
-    def output(self, target: Any, args: tuple, kwargs: dict) -> None:
-        self.outputs = list(args[0])
-
     def call_function(self, target: Any, args: tuple, kwargs: dict) -> Any:
         node = self.node
         if target is start_bucket:
@@ -114,6 +122,10 @@ class Lowering(fx.Interpreter):
         if target is wait_for:
             x = args[0](args[1])
             return ops.stored(x, x.stride()) if Notes(node).stored and self.program.options.inductor is not None else x
+        if target is depart:
+            return args[0]
+        if target is symbolic_size:
+            return self.evaluate(self.program.symbols.size(node.meta["val"]))
         if target is ops.reshard:
             return self._step(node, step_of(node)).apply(args[0])
         if target is regroup:
@@ -144,7 +156,7 @@ class Lowering(fx.Interpreter):
 
     def _as_traced(self, x: Tensor, operand: fx.Node, target: Any) -> Tensor:
         """An op without a rule may depend on its operands' strides, which a gather does not keep."""
-        if target in _STRIDED and Notes(operand).distributed:
+        if target in READ_STORAGE and Notes(operand).distributed:
             return shards.in_storage(x, self.program.storage_of(operand), self.evaluate)
         expanded = any(isinstance(stride, int) and stride == 0 for stride in x.stride())
         return x if expanded or x.layout is not torch.strided else dense(x, self.program.order_of(operand))
@@ -153,12 +165,26 @@ class Lowering(fx.Interpreter):
         return LocalStep(step, self.tile(node, step.source), self.program.order_of(node))
 
     def _start(self, node: fx.Node, values: list[Tensor]) -> collectives.Arrival:
-        channel, steps = bucket_of(node)
-        local = [self._step(source, step) for source, step in zip(node.args[0], steps, strict=True)]
-        overwrites = {member.args[1]: all(map(is_input_write, member.users)) for member in node.users}
-        transfers = [step.transfer(values[index], overwrites[index]) for index, step in enumerate(local)]
+        channel, waits = bucket_of(node).channel, waits_of(node)
+        local = [self._sending(wait) for wait in waits]
+        transfers = [step.transfer(x, _overwrites(wait)) for step, x, wait in zip(local, values, waits, strict=True)]
         arrival = collectives.start(transfers, self.mesh, channel.axis, channel.native)
         return lambda index: local[index].finish(arrival(index))
+
+    def _sending(self, wait: fx.Node) -> LocalStep:
+        return self._step(sent_value(wait), step_of(wait))
+
+    def pack(self, wait: fx.Node) -> tuple[Parcel, list[int]]:
+        """For a collective that runs between pieces: what it sends, and how much will come from each rank."""
+        step, native = self._sending(wait), bucket_of(wait.args[0]).channel.native
+        transfer = step.transfer(self.env[sent_value(wait)], overwrites=False)
+        parcel = [x.contiguous() for x in collectives.pack(transfer, step.ranks, native)]
+        return parcel, collectives.expected(transfer, step.ranks)
+
+    def _unpack(self, wait: fx.Node, parcel: Parcel) -> Tensor:
+        step, native = self._sending(wait), bucket_of(wait.args[0]).channel.native
+        like = parcel[0].new_empty(self.tile(sent_value(wait)).shape, dtype=wait.meta["val"].dtype)
+        return step.finish(collectives.unpack(step.transfer(like, _overwrites(wait)), parcel, step.ranks, native))
 
     def _call_on_shards(self, node: fx.Node, strategy: Strategy, args: tuple, kwargs: dict) -> Any:
         assert strategy.factoring
@@ -187,6 +213,10 @@ class Lowering(fx.Interpreter):
 
 class TracedLowering(Lowering, PropagateUnbackedSymInts):
     """Data-dependent sizes keep the symbols that they have in the global graph."""
+
+
+def _overwrites(wait: fx.Node) -> bool:
+    return all(map(is_input_write, wait.users))
 
 
 def _call(target: Any, args: tuple, kwargs: dict) -> Any:

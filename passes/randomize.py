@@ -45,15 +45,18 @@ def randomize(program: Program) -> None:
 
     seed = insert(draws[0], aten.randint.low, 0, 1 << 62, [], dtype=torch.int64, device=example.device)
     for stream, node in enumerate(draws):
+        if stream:  # as a constant, the stream's number would make each layer's kernels differ
+            seed = insert(node, aten.add.Tensor, seed, 1)
+            seed.meta.pop("recompute", None)
         kind, dtype = _KINDS[node.target], node.meta["val"].dtype
         if kind == "integer":
             *bounds, shape = node.args
             low, high = [0, *bounds][-2:]
-            drawn = insert(node, ops.random, seed, stream, shape, kind, torch.int64)
+            drawn = insert(node, ops.random, seed, shape, kind, torch.int64)
             drawn = insert(node, aten.add.Tensor, insert(node, aten.remainder.Scalar, drawn, high - low), low)
             drawn = insert(node, prims.convert_element_type.default, drawn, dtype)
         else:
-            drawn = insert(node, ops.random, seed, stream, node.args[0], kind, dtype)
+            drawn = insert(node, ops.random, seed, node.args[0], kind, dtype)
         if node.target is prims.normal.default:
             drawn = insert(node, aten.mul.Tensor, drawn, node.kwargs["std"])
             drawn = insert(node, aten.add.Tensor, drawn, node.kwargs["mean"])

@@ -3,10 +3,14 @@
 Heavy ops keep their order. A collective waits in a bucket until one of them needs it or the bucket is full, and the
 ops behind it wait with it. Collectives on weights are taken from ahead, one bucket before they are needed. A small
 bucket that needs only the inputs, such as a count of labels, starts before all else, which hides its latency.
+
+In an outlined graph each piece is scheduled by itself, and is then one op among the collectives that run between them.
 """
 
 import collections
+import dataclasses
 import heapq
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -16,14 +20,14 @@ from spmd_compiler.ir.nodes import (
     is_backward,
     is_heavy,
     is_input_write,
-    is_random,
-    is_user_collective,
+    is_ordered,
     start_bucket,
+    travels,
     wait_for,
 )
-from spmd_compiler.ir.notes import Bucket, Channel, Notes, step_of
+from spmd_compiler.ir.notes import WRITING, Bucket, Channel, Notes, Piece, step_of
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.roles import awaited_by, free_of
+from spmd_compiler.ir.roles import awaited_by, prefetchable
 from spmd_compiler.local.collectives import NATIVE_DTYPES
 from spmd_compiler.sharding.layout import SUM
 from spmd_compiler.sharding.routes import Move
@@ -32,9 +36,25 @@ SMALLEST_STORED = 1 << 18  # bytes
 ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it
 
 
+@dataclasses.dataclass(eq=False)
+class _Task:
+    """An op, a collective, or a whole piece."""
+
+    nodes: list[fx.Node]
+    is_heavy: bool = False
+    is_ordered: bool = False
+    runs_last: bool = False
+    channel: Channel | None = None
+    size: int = 0  # in a bucket
+    needs: list[_Task] = dataclasses.field(default_factory=list)
+    users: list[_Task] = dataclasses.field(default_factory=list)
+
+
 def schedule(program: Program) -> None:
-    output = program.graph.output_node()
-    for node in _Scheduler(program).run():
+    output, facts = program.graph.output_node(), _Facts(program)
+    nodes = [node for node in program.graph.nodes if node.op not in ("placeholder", "output")]
+    tasks = facts.tasks_of_pieces(nodes) if any(Notes(node).piece for node in nodes) else facts.tasks_of(nodes)
+    for node in _Scheduler(facts, tasks).run():
         output.prepend(node)
 
 
@@ -53,85 +73,121 @@ def channel_of(program: Program, node: fx.Node) -> Channel:
     return Channel(step.axis, step.move if native else None, tensor.dtype)
 
 
-class _Scheduler:
+class _Facts:
+    """What holds of the whole graph, whichever part of it is scheduled."""
+
     def __init__(self, program: Program) -> None:
-        self.program, self.limit = program, program.options.profile.bucket_bytes
-        self.nodes = [node for node in program.graph.nodes if node.op not in ("placeholder", "output")]
-        self.position = {node: index for index, node in enumerate(self.nodes)}
-        self.channel = {node: channel_of(program, node) for node in self.nodes if communicates(node)}
-        self.size = {node: self._bytes(node) for node in self.channel}
-        self.order: list[fx.Node] = []
-        self.done = set(program.inputs)
-        self.reached = 0  # the nodes before this position run as soon as they can
+        self.program, self.cost = program, cost_model(program)
+        self.urgent, self.prefetchable = awaited_by(program.graph), set(prefetchable(program.graph))
+        self.has_backward = any(map(is_backward, program.graph.nodes))
+
+    def task_of(self, node: fx.Node) -> _Task:
+        if not communicates(node):
+            return _Task([node], is_heavy(node), is_ordered(node), is_input_write(node))
+        tensor, step = self.program.type_of(node), step_of(node)
+        size = max(self.cost.local_bytes(tensor, layout) for layout in (step.source, step.target))
+        return _Task([node], channel=channel_of(self.program, node), size=size)
+
+    def tasks_of(self, nodes: list[fx.Node]) -> list[_Task]:
+        tasks = {node: self.task_of(node) for node in nodes}
+        for node, task in tasks.items():
+            _connect(task, (tasks.get(source) for source in node.all_input_nodes))
+        return list(tasks.values())
+
+    def tasks_of_pieces(self, nodes: list[fx.Node]) -> list[_Task]:
+        members: dict[Piece | None, list[fx.Node]] = collections.defaultdict(list)
+        for node in nodes:
+            members[Notes(node).piece].append(node)
+        tasks, pieces = [], dict[Piece | None, _Task]()
+        for piece, own in members.items():
+            arrivals = {node: self.task_of(node) for node in own if travels(node)}
+            for node, arrival in arrivals.items():
+                _connect(arrival, [pieces[Notes(node.args[0]).piece]])
+            inside = [node for node in own if node not in arrivals]
+            sources = dict.fromkeys(Notes(source).piece for node in inside for source in node.all_input_nodes)
+            runs_last = bool(piece and piece.stage == WRITING)
+            task = _Task([], any(map(is_heavy, inside)), any(map(is_ordered, inside)), runs_last)
+            _connect(task, [*map(pieces.get, sources), *arrivals.values()])
+            task.nodes = _Scheduler(self, self.tasks_of(inside)).run()
+            tasks += [*arrivals.values(), pieces.setdefault(piece, task)]
+        return tasks
+
+    def is_kept_long(self, node: fx.Node, size: int) -> bool:
+        """A large sum that the update or backward reads. Fused into that, it would keep all its terms alive."""
+        reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
+        is_read_late = node not in self.urgent or (self.has_backward and not is_backward(node))
+        return reduces and is_read_late and size > SMALLEST_STORED
+
+
+def _connect(task: _Task, needs: Iterable[_Task | None]) -> None:
+    task.needs = list(filter(None, needs))
+    for each in task.needs:
+        each.users.append(task)
+
+
+class _Scheduler:
+    def __init__(self, facts: _Facts, tasks: list[_Task]) -> None:
+        self.facts, self.tasks, self.profile = facts, tasks, facts.program.options.profile
+        self.position = {task: index for index, task in enumerate(tasks) if not task.runs_last}
+        self.order: list[_Task] = []
+        self.done: set[_Task] = set()
+        self.reached = 0  # the tasks before this position run as soon as they can
         self.runnable: list[int] = []
-        self.open: dict[Channel, dict[fx.Node, None]] = collections.defaultdict(dict)
+        self.open: dict[Channel, dict[_Task, None]] = collections.defaultdict(dict)
         self.open_bytes: dict[Channel, int] = collections.Counter()
-        self.in_flight: dict[fx.Node, list[fx.Node]] = {}
-        self.last_full: dict[Channel, list[fx.Node]] = {}
-        self.last_ahead: dict[Channel, list[fx.Node] | None] = {}
-        self.urgent = awaited_by(program.graph)
-        self.has_backward = any(map(is_backward, self.nodes))
-        self.ahead: dict[Channel, collections.deque[fx.Node]] = collections.defaultdict(collections.deque)
-        self.prefetchable = dict.fromkeys(self._prefetchable())
-        self.early: set[fx.Node] = set()
-        for node in self.prefetchable:
-            self.ahead[self.channel[node]].append(node)
+        self.in_flight: dict[_Task, list[_Task]] = {}
+        self.last_full: dict[Channel, list[_Task]] = {}
+        self.last_ahead: dict[Channel, list[_Task] | None] = {}
+        self.early: set[_Task] = set()
+        self.ahead: dict[Channel, collections.deque[_Task]] = collections.defaultdict(collections.deque)
+        for task in tasks:
+            if task.channel and task.nodes[0] in facts.prefetchable:
+                self.ahead[task.channel].append(task)
 
     def run(self) -> list[fx.Node]:
-        writes = [node for node in self.nodes if is_input_write(node)]
-        self.position = {node: index for node, index in self.position.items() if not is_input_write(node)}
-        for node, index in self.position.items():
+        for task, index in self.position.items():
             self.reached = index + 1
             heapq.heappush(self.runnable, index)
-            if is_heavy(node) or _is_ordered(node):
-                self._force(node)
+            if task.is_heavy or task.is_ordered:
+                self._force(task)
             self._drain()
-            if is_heavy(node):
+            if task.is_heavy:
                 self._overlap()
-        for node in self.position:
-            self._force(node)
-        for node in reversed(self.order):
-            if node in self.early:
-                self.early.update(node.all_input_nodes)
-        self.order.sort(key=lambda node: node not in self.early)
-        return self.order + writes  # inputs change last, after everything that reads them
+        for task in self.position:
+            self._force(task)
+        for task in reversed(self.order):
+            if task in self.early:
+                self.early.update(task.needs)
+        self.order.sort(key=lambda task: task not in self.early)
+        writes = [task for task in self.tasks if task.runs_last]  # after everything that reads the inputs
+        return [node for task in self.order + writes for node in task.nodes]
 
-    def _bytes(self, node: fx.Node) -> int:
-        tensor, step = self.program.type_of(node), step_of(node)
-        return max(cost_model(self.program).local_bytes(tensor, layout) for layout in (step.source, step.target))
-
-    def _prefetchable(self) -> list[fx.Node]:
-        """The collectives that need nothing but light ops on the inputs, in the order of their use."""
-        free = free_of(self.program.graph, lambda node: node in self.channel or is_heavy(node) or _is_ordered(node))
-        return [node for node in self.channel if free.issuperset(node.all_input_nodes)]
-
-    def _is_ready(self, node: fx.Node) -> bool:
-        return all(argument in self.done for argument in node.all_input_nodes)
-
-    def _emit(self, node: fx.Node) -> None:
-        self.order.append(node)
-        self.done.add(node)
-        self.in_flight.pop(node, None)
-        for user in node.users:
+    def _emit(self, task: _Task) -> None:
+        self.order.append(task)
+        self.done.add(task)
+        self.in_flight.pop(task, None)
+        for user in task.users:
             if self.position.get(user, self.reached) < self.reached:
                 heapq.heappush(self.runnable, self.position[user])
 
     def _drain(self) -> None:
         """Runs what has been reached and is ready. A ready collective joins its bucket."""
         while self.runnable:
-            node = self.nodes[heapq.heappop(self.runnable)]
-            if node in self.done or node in self.in_flight or not self._is_ready(node):
+            task = self.tasks[heapq.heappop(self.runnable)]
+            if task in self.done or task in self.in_flight or not self.done.issuperset(task.needs):
                 continue
-            if node not in self.channel:
-                self._emit(node)
-            elif self._join(node) >= self.limit:
-                self._start_full(self.channel[node])
+            if not task.channel:
+                self._emit(task)
+            elif self._join(task, task.channel) >= self.profile.bucket_bytes:
+                self._start_full(task.channel)
 
-    def _join(self, node: fx.Node) -> int:
-        channel = self.channel[node]
-        if node not in self.open[channel]:
-            self.open[channel][node] = None
-            self.open_bytes[channel] += self.size[node]
+    def _join(self, task: _Task, channel: Channel) -> int:
+        """Those that go from one piece to one piece travel together, so that buckets do not drift against layers."""
+        for each in task.needs[0].users if travels(task.nodes[0]) else [task]:
+            is_alike = each is task or (each.channel == channel and each.users == task.users)
+            if is_alike and each not in self.open[channel] and each not in self.in_flight and each not in self.done:
+                self.open[channel][each] = None
+                self.open_bytes[channel] += each.size
         return self.open_bytes[channel]
 
     def _start_full(self, channel: Channel) -> None:
@@ -142,80 +198,70 @@ class _Scheduler:
     def _overlap(self) -> None:
         """Starts the buckets that a heavy op will wait for, if the work until then can hide more than a latency."""
         for channel, members in self.open.items():
-            link = cost_model(self.program).links[channel.axis]
-            if self.program.options.profile.overlaps and any(
-                self.size[node] > 4 * link.latency * link.bandwidth and node in self.urgent for node in members
+            link = self.facts.cost.links[channel.axis]
+            if self.profile.overlaps and any(
+                task.size > 4 * link.latency * link.bandwidth and task.nodes[0] in self.facts.urgent for task in members
             ):
                 self._start(channel)
 
-    def _start(self, channel: Channel) -> list[fx.Node]:
-        members = sorted(self.open[channel], key=lambda node: self.size[node] % ALIGNMENT != 0)
-        link = cost_model(self.program).links[channel.axis]
-        is_small = self.open_bytes.pop(channel) < min(link.latency * link.bandwidth, self.limit)
+    def _start(self, channel: Channel) -> list[_Task]:
+        members = sorted(self.open[channel], key=lambda task: task.size % ALIGNMENT != 0)
+        nodes, link = [task.nodes[0] for task in members], self.facts.cost.links[channel.axis]
+        is_small = self.open_bytes.pop(channel) < min(link.latency * link.bandwidth, self.profile.bucket_bytes)
         self.open[channel].clear()
-        values = [member.args[0] for member in members]
-        start = self.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
-        Notes(start).bucket = Bucket(channel, tuple(map(step_of, members)))
-        if is_small and self.prefetchable.keys() >= set(members):
-            self.early.add(start)
-        self.order.append(start)
-        self.done.add(start)
-        for index, member in enumerate(members):
-            member.target, member.args = wait_for, (start, index)
-            Notes(member).stored = self._is_kept_long(member)
-            self.in_flight[member] = members
+        values = [node.args[0] for node in nodes]
+        start = self.facts.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
+        Notes(start).bucket = Bucket(channel, tuple(map(step_of, nodes)))
+        Notes(start).piece = None if travels(nodes[0]) else Notes(nodes[0]).piece
+        starting = _Task([start], needs=[each for task in members for each in task.needs])
+        if is_small and self.facts.prefetchable.issuperset(nodes):
+            self.early.add(starting)
+        self.order.append(starting)
+        for index, (task, node) in enumerate(zip(members, nodes, strict=True)):
+            node.target, node.args = wait_for, (start, index)
+            Notes(node).stored = self.facts.is_kept_long(node, task.size)
+            self.in_flight[task] = members
         return members
 
-    def _is_kept_long(self, node: fx.Node) -> bool:
-        """A large sum that the update or backward reads. Fused into that, it would keep all its terms alive."""
-        reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
-        is_read_late = node not in self.urgent or (self.has_backward and not is_backward(node))
-        return reduces and is_read_late and self.size[node] > SMALLEST_STORED
-
-    def _finish(self, members: list[fx.Node]) -> None:
+    def _finish(self, members: list[_Task]) -> None:
         for member in members:
             if member not in self.done and self.position[member] < self.reached:
                 self._emit(member)
 
     def _take_from_ahead(self, channel: Channel) -> None:
         ahead = self.ahead[channel]
-        while ahead and self.open_bytes[channel] < self.limit:
-            node = ahead.popleft()
-            if node not in self.done and node not in self.in_flight:
-                self._force(node.args[0], drain=False)
-                self._join(node)
+        while ahead and self.open_bytes[channel] < self.profile.bucket_bytes:
+            task = ahead.popleft()
+            if task not in self.done and task not in self.in_flight:
+                for source in task.needs:
+                    self._force(source, drain=False)
+                self._join(task, channel)
 
-    def _force(self, target: fx.Node, drain: bool = True) -> None:
+    def _force(self, target: _Task, drain: bool = True) -> None:
         """Runs `target` now, with whatever it needs."""
         stack = [target]
         while stack:
             if drain:
                 self._drain()
-            node = stack[-1]
-            if node in self.done:
+            task = stack[-1]
+            if task in self.done:
                 stack.pop()
-            elif waiting := [argument for argument in node.all_input_nodes if argument not in self.done]:
+            elif waiting := [each for each in task.needs if each not in self.done]:
                 stack += reversed(waiting)
-            elif node not in self.channel:
-                self._emit(node)
+            elif task.channel:
+                self._wait_for(task, task.channel)
             else:
-                self._wait_for(node)
+                self._emit(task)
 
-    def _wait_for(self, node: fx.Node) -> None:
-        channel = self.channel[node]
-        if node not in self.in_flight:
-            self._join(node)
+    def _wait_for(self, task: _Task, channel: Channel) -> None:
+        if task not in self.in_flight:
+            self._join(task, channel)
             self._take_from_ahead(channel)
             self._start(channel)
-        members = self.in_flight[node]
-        self._emit(node)
+        members = self.in_flight[task]
+        self._emit(task)
         self._finish(members)
         last_ahead = self.last_ahead.get(channel)
         if self.ahead[channel] and (last_ahead is None or last_ahead is members):
             self._take_from_ahead(channel)
             self.last_ahead[channel] = self._start(channel) if self.open[channel] else None
-
-
-def _is_ordered(node: fx.Node) -> bool:
-    """Ops whose order matters beyond their data: draws from a generator, and the user's own collectives."""
-    return is_random(node) or is_user_collective(node)

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import is_backward
+from spmd_compiler.ir.nodes import is_backward, is_getitem, is_tensor, is_view
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
@@ -21,11 +21,28 @@ def simplify(program: Program) -> None:
         if node.target in _IDENTITIES and (node.target is ops.reshard or output not in node.users):
             node.replace_all_uses_with(node.args[0])
             program.graph.erase_node(node)
+    for node in program.graph.find_nodes(op="call_function", target=aten.copy.default):
+        if _copies_in_vain(node):
+            node.replace_all_uses_with(node.args[1])
     for node in program.graph.find_nodes(op="call_function", target=prims.rev.default):
         if Notes(node).distributed:
             _fuse_suffix_sum(node)
     _share_casts_and_views(program.graph)
     program.graph.eliminate_dead_code()
+
+
+def _copies_in_vain(copy: fx.Node) -> bool:
+    """As autograd's copy of each gradient does. An input may be written meanwhile, and a result must be no alias."""
+    source = base = copy.args[1]
+    while is_tensor(base) and is_view(base) and not is_getitem(base):
+        base = base.args[0]
+    if not is_tensor(base) or base.op != "call_function" or Notes(source).distributed != Notes(copy).distributed:
+        return False
+    forms = {
+        str((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device))
+        for x in (source.meta["val"], copy.meta["val"])
+    }
+    return len(forms) == 1 and not any(user.op == "output" or is_view(user) for user in copy.users)
 
 
 def _share_casts_and_views(graph: fx.Graph) -> None:

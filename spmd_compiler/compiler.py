@@ -17,6 +17,7 @@ from spmd_compiler.ir.printing import format_program
 from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.passes.compare import compare
 from spmd_compiler.passes.emit import emit
+from spmd_compiler.passes.outline import outline
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.randomize import randomize
 from spmd_compiler.passes.regather import regather
@@ -27,6 +28,7 @@ from spmd_compiler.passes.route_locally import route_locally
 from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.passes.spill import spill
+from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.executable import Executable
 
 type Pass = Callable[[Program], None]
@@ -43,6 +45,7 @@ PASSES: dict[Pass, verify.Check | None] = {
     regather: None,
     compare: None,
     # Here a joint graph is `split`, and forward and backward go on alone.
+    outline: None,
     schedule: verify.collectives_are_bucketed,
 }
 
@@ -51,6 +54,7 @@ def advance(program: Program, through: Pass = schedule) -> Program:
     """Runs the passes that `program` has not had yet. Each logs the graph, as `spmd_compiler.passes.NAME`, at DEBUG."""
     passes = list(PASSES)
     for each in passes[program.passes_run : passes.index(through) + 1]:
+        progress.note("partitioning")
         each(program)
         program.passes_run += 1
         if (log := logging.getLogger(each.__module__)).isEnabledFor(logging.DEBUG):
@@ -87,6 +91,10 @@ def compile_program(program: Program, phase: str, lowers: bool = True) -> Compil
     for watcher in _watchers:
         watcher.append(compiled)
     return compiled
+
+
+def is_watched() -> bool:
+    return bool(_watchers)
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def test_a_step_stays_on_the_device(fake_mesh, name):
     program = capture_step(ordinary_step(model, torch.bfloat16), (), batch, "cuda").program
     program.options = Options.parse({}, "cuda")
     move_to_cuda(program)
-    nodes = compiler.compile_program(program, "inference").executable.module.graph.nodes
+    nodes = compiler.compile_program(program, "inference").executable.pieces[0].graph.nodes
     values = [x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")) if x is not None]
     assert all(type(x) is int or x.device == CUDA for x in values)  # a value read by the host would be symbolic
     assert any("all_gather_into_tensor" in node.name for node in nodes)

@@ -131,7 +131,7 @@ def test_random_values_under_inductor_do_not_depend_on_the_layout():
 def test_each_rank_draws_only_its_shard(mesh):
     with watching() as graphs:
         torch.compile(lambda x: F.dropout(x, 0.5), backend="spmd_eager")(spread(torch.ones(64, 64), mesh, Shard(0)))
-    values = [node.meta.get("val") for node in graphs[0].executable.module.graph.nodes]
+    values = [node.meta.get("val") for node in graphs[0].executable.pieces[0].graph.nodes]
     assert max(x.numel() for x in values if isinstance(x, torch.Tensor)) == 32 * 64
     assert report_on(graphs[0].program, "").sent_bytes == 8  # the seed
 

@@ -72,7 +72,7 @@ def test_no_product_of_a_position_is_free_of_the_seed():
     """Inductor would compute such a product as an index, which has 32 bits on a GPU."""
 
     def drawn(seed):
-        return noise.draw(seed, 0, [4, 1 << 32], [torch.arange(4), torch.arange(8)], "uniform", torch.float32)
+        return noise.draw(seed, [4, 1 << 32], [torch.arange(4), torch.arange(8)], "uniform", torch.float32)
 
     with FakeTensorMode():
         graph = make_fx(drawn)(torch.zeros((), dtype=torch.int64)).graph

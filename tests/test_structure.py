@@ -91,7 +91,7 @@ def test_an_executable_is_plain_data_with_no_history(fake_mesh):
         with compiler.watching() as graphs:
             torch.compile(program, backend="spmd_eager")(spread(trainable(5, 4), mesh, Shard(0))).sum().backward()
         each = [graph.executable for graph in graphs]
-        return [(x.module.code, pickle.loads(pickle.dumps(x._replace(module=None)))) for x in each]
+        return [(x.pieces[0].code, pickle.loads(pickle.dumps(x._replace(pieces=None)))) for x in each]
 
     first = executables(mesh := fake_mesh(dp=2))
     torch.compile(lambda x: spmd.constrain(x, Replicate()), backend="spmd_eager")(spread(torch.ones(4), mesh, Shard(0)))

@@ -93,7 +93,7 @@ def test_no_cache_keeps_a_graph_or_its_symbols_alive(mesh):
         torch.compile(program, backend="spmd_eager", dynamic=True)(
             spread(trainable(6, 5), mesh, Shard(0))
         ).sum().backward()
-    plans = [weakref.ref(each) for graph in graphs for each in (graph.executable.module, graph.program)]
+    plans = [weakref.ref(each) for graph in graphs for each in (graph.executable.pieces[0], graph.program)]
     del graphs
     torch.compiler.reset()
     gc.collect()

@@ -94,7 +94,7 @@ def export(sizes, axes, shape, device_type):
         after = dict(zip(ours, tensors_of(reference, eager_optimizer), strict=True))
 
     def rank(here):
-        module = emit(dataclasses.replace(program, mesh=here)).module
+        module = emit(dataclasses.replace(program, mesh=here)).pieces[0]
         module.recompile()
         inputs, expected = [], {}
         for index, (node, local) in enumerate(

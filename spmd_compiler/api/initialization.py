@@ -123,7 +123,7 @@ class _Target:
         )
         step, dtype = max(BLOCK // max(local.shape[1:].numel(), 1), 1), torch.promote_types(local.dtype, torch.float32)
         for block, positions in zip(local.split(step), rows.split(step), strict=True):
-            block.copy_(noise.draw(seed, stream, shape, [positions, *others], kind, dtype) * scale + shift)
+            block.copy_(noise.draw(seed + stream, shape, [positions, *others], kind, dtype) * scale + shift)
 
 
 class _StandIn(Tensor):

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spmd_compiler.ir.nodes import is_tensor
 from spmd_compiler.ir.program import Program
-from spmd_compiler.local.collectives import c10d, reduce_terms
+from spmd_compiler.local.collectives import reduce_terms
+from spmd_compiler.local.envelope import c10d
 from spmd_compiler.local.tile import Tile, neutral
 from spmd_compiler.passes.lower import Lowering
 from spmd_compiler.sharding.layout import Layout, Pending, cuts
@@ -35,14 +36,14 @@ def simulate(program: Program, inputs: Sequence[Any]) -> dict[Coordinate, list[A
             shard_of(x, program.layout_of(node), here) if is_tensor(node) else x
             for node, x in zip(placeholders, inputs, strict=True)
         ]
-        lowering = Lowering(dataclasses.replace(program, mesh=here), shards)
+        lowering = Lowering(dataclasses.replace(program, mesh=here), dict(zip(placeholders, shards, strict=True)))
         try:
             with torch.no_grad(), _Collectives(network, coordinate):
-                lowering.run(*shards, enable_io_processing=False)
+                lowering.run_nodes(node for node in program.graph.nodes if node.op != "output")
         except BaseException:
             network.barrier.abort()
             raise
-        return lowering.outputs
+        return list(fx.node.map_arg(program.outputs, lowering.env.__getitem__))
 
     with concurrent.futures.ThreadPoolExecutor(len(mesh.coordinates)) as pool:
         futures = {coordinate: pool.submit(run, coordinate) for coordinate in mesh.coordinates}

@@ -34,6 +34,7 @@ class Options:
     check_ranks: bool
     inductor: Mapping[str, Any] | None = None  # its settings. None runs the local graphs without it.
     draws_as_eager: bool = False
+    cudagraphs: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import tracing
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -15,6 +16,8 @@ from torch.distributed.tensor.placement_types import _MaskPartial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spmd_compiler.capture.origins import example, origin_of
+from spmd_compiler.capture.recordings import require_full_trace
+from spmd_compiler.capture.templates import repeated
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.shards import shard_shape
 from spmd_compiler.sharding.sizes import UNKNOWN_SIZE
@@ -31,6 +34,8 @@ def placed_in_eager(fake: torch.Tensor) -> Placed:
                 stack.pop()
                 continue
             assert origin.node
+            if any(source.target is repeated for source in origin.node.all_input_nodes):
+                require_full_trace(InstructionTranslator.current_tx())
             unknown = [x for x in _dtensor_arguments(origin.node) if x is not stack[-1] and not _known(x)]
             stack += unknown
             if not unknown:

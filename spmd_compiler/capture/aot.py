@@ -3,30 +3,40 @@
 At run time its wrappers get the DTensors themselves. All that they know of them is right, because it is global.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import pickle
+import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 
 from spmd_compiler import compiler
-from spmd_compiler.capture import inductor
+from spmd_compiler.base.options import Options
+from spmd_compiler.capture import caching, inductor
 from spmd_compiler.capture.decompositions import decompositions
-from spmd_compiler.capture.reading import TOKENS, Trace, described_results
+from spmd_compiler.capture.reading import TOKENS, Access, Trace, described_results
 from spmd_compiler.capture.results import Dependencies
 from spmd_compiler.ir.nodes import is_random, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.passes.compare import compare
+from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.absent import without_data
-from spmd_compiler.runtime.calling import Boxed, on_dtensors, run_eagerly
-from spmd_compiler.runtime.executable import with_groups
+from spmd_compiler.runtime.calling import on_dtensors, run_eagerly
+from spmd_compiler.runtime.driver import Boxed, drive
+from spmd_compiler.runtime.executable import Executable, group_names, with_groups
+from spmd_compiler.sharding.mesh import Mesh
 
 _AOT_CONFIG = {
     "cse": False,  # it would undo regathering; we run it before planning
@@ -35,38 +45,83 @@ _AOT_CONFIG = {
 }
 
 
+_CACHING = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}  # an entry has both passes
+
+_loading: contextvars.ContextVar[Compilation] = contextvars.ContextVar("loading")
+
+
 def run_aot(trace: Trace, **callbacks: Callable[..., Any]) -> Callable[..., Any]:
-    with torch._functorch.config.patch(_AOT_CONFIG), inductor.configured(trace.options):
+    with torch._functorch.config.patch(_AOT_CONFIG), inductor.configured(trace.options), trace.templates.in_use():
         backend = aot_autograd(**callbacks, decompositions=decompositions(), keep_inference_input_mutations=True)
         return backend(trace.module, trace.inputs)
 
 
+class _Contents(NamedTuple):
+    phase: str
+    executable: Executable  # without its local graphs
+    kernels: list[Any]
+    access: Access
+    dependencies: Dependencies | None
+
+
+class _Entry(OutputCode):
+    """A compiled graph as AOTAutograd's cache keeps it."""
+
+    _boxed_call = True
+
+    def __init__(self, run: Any, contents: Any) -> None:
+        self.run, self.contents = run, contents
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self.run(args)
+
+    def prepare_for_serialization(self) -> None:
+        data = pickle.dumps(self.contents._replace(kernels=list(map(inductor.storable, self.contents.kernels))))
+        self.run, self.contents = None, (data, zlib.crc32(data))
+
+    def post_compile(self, *_: Any) -> None:
+        """If this raises, the graph is compiled anew."""
+        data, checksum = self.contents
+        if zlib.crc32(data) != checksum:
+            raise ValueError("the entry is damaged")
+        self.run, self.contents = _loading.get().load(pickle.loads(data)), None
+
+
 class Compilation:
-    """AOTAutograd calls either `_inference`, or `_partition`, `_forward` and, once it is needed, `_backward`."""
+    """AOTAutograd calls either `_inference`, or `_partition`, `_forward` and `_backward`, or its cache calls `load`."""
 
     def __init__(self, trace: Trace, lowers: bool) -> None:
-        self.lowers, self.shared = lowers, inductor.SharedState()
-        self.written_storages: set[int] = set()
+        self.lowers, self.shared, self.trace = lowers, inductor.SharedState(), trace
+        self.access, self.written_storages = Access([], []), set[int]()
         self.dependencies: Dependencies | None = None
         self.halves: dict[str, Program] = {}
-        self.trace = trace
-        self.call = run_aot(
-            trace,
-            inference_compiler=self._inference,
-            partition_fn=self._partition,
-            fw_compiler=self._forward,
-            bw_compiler=self._backward,
-        )
-        del self.trace  # backward compiles later, and must not keep the first call's tensors alive
+        compilers = {"inference_compiler": self._inference, "fw_compiler": self._forward, "bw_compiler": self._backward}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch._inductor.config.patch(caching.own_targets()))
+            self.is_cached = trace.mesh.has_this_rank and bool(key := caching.key_of(trace))
+            if self.is_cached:
+                trace.module.spmd_key = key  # the stock key covers the module's attributes
+                stack.enter_context(torch._functorch.config.patch(_CACHING))
+                stack.enter_context(_loading.set(self))
+                compilers = {name: SerializableAOTDispatchCompiler(_Entry, each) for name, each in compilers.items()}
+            self.call = run_aot(trace, partition_fn=self._partition, **compilers)
+        del self.trace  # backward may compile later, and must not keep the first call's tensors alive
+
+    def load(self, contents: _Contents) -> Boxed:
+        self.written_storages, self.dependencies = self.trace.check(contents.access), contents.dependencies
+        kernels = [inductor.restored(each, contents.phase) for each in contents.kernels]
+        return _bound(contents.executable, kernels, self.trace.mesh, self.trace.options)
 
     def _read(self, module: fx.GraphModule) -> Program:
-        program, _, self.written_storages = self.trace.read(module)
+        program, _, self.access = self.trace.read(module)
+        self.written_storages = self.trace.check(self.access)
         return program
 
     def _inference(self, module: fx.GraphModule, _: Any) -> Boxed:
         return self._compile(self._read(module), "inference")
 
     def _partition(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> list[fx.GraphModule]:
+        self.trace.templates.expand(module)
         meta = module.graph.output_node().meta
         module.graph = fx_graph_cse(module.graph)
         module.graph.output_node().meta = meta
@@ -98,7 +153,8 @@ class Compilation:
 
     def _backward(self, module: fx.GraphModule, _: Any) -> Boxed:
         program = dataclasses.replace(self.halves["backward"], module=module)
-        with inductor.configured(program.options):
+        is_late = contextlib.nullcontext() if hasattr(self, "trace") else progress.compiling(program.where)
+        with is_late, inductor.configured(program.options):
             # Compiled autograd may yet inline the original, so that must not be scheduled.
             return self._compile(program.copy(), "backward")
 
@@ -108,12 +164,22 @@ class Compilation:
         executable = compiler.compile_program(program, phase, self.lowers).executable
         if executable is None:
             return without_data(program)  # it is never called
-        module = with_groups(executable.module, program.mesh)
+        modules = [with_groups(piece, program.mesh) for piece in executable.pieces]
         if program.options.inductor is None:
-            return on_dtensors(run_eagerly(module), executable, program.mesh)
-        device = torch.device(program.mesh.device_mesh.device_type)
-        kernel = inductor.compile_local(module, executable.signature, device, phase, self.shared)
-        return on_dtensors(kernel, executable, program.mesh)
+            kernels = list(map(run_eagerly, modules))
+        else:
+            device = torch.device(program.mesh.device_mesh.device_type)
+            # CUDA graphs work in place on these, which they must for whatever a step writes to.
+            static = [] if executable.driver else sorted({*executable.signature.weights, *executable.signature.written})
+            kernels = inductor.compile_pieces(modules, static, device, phase, self.shared)
+        run = _bound(executable, kernels, program.mesh, program.options)
+        contents = _Contents(phase, executable._replace(pieces=[]), kernels, self.access, self.dependencies)
+        return _Entry(run, contents) if self.is_cached else run
+
+
+def _bound(executable: Executable, kernels: list[Boxed], mesh: Mesh, options: Options) -> Boxed:
+    kernel = drive(executable.driver, kernels, group_names(mesh)) if executable.driver else kernels[0]
+    return on_dtensors(kernel if options.inductor is None else inductor.below_autograd(kernel), executable, mesh)
 
 
 class AnyTangent:

@@ -1,5 +1,6 @@
 """Traces `backward()` and `autograd.grad` only where a graph can do all that autograd would, and guards that."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,12 +13,17 @@ from torch.utils.hooks import RemovableHandle
 
 from spmd_compiler.capture import guards
 from spmd_compiler.capture.origins import example
+from spmd_compiler.capture.recordings import require_full_trace
 
 _HAS_HOOKS = "_spmd_has_hooks"  # on a fake: they were registered in this trace
 
 
-def before_differentiating(tx: Any, accumulates: bool) -> None:
+def before_differentiating(tx: Any, function: Callable[..., Any], args: list, kwargs: dict) -> None:
     """A traced backward pass sees only its own graph, and would silently skip what autograd has outside it."""
+    accumulates = function is Tensor.backward
+    again = dict(zip(inspect.signature(function).parameters, args, strict=False), **kwargs).get("create_graph")
+    if again is not None and again.as_python_constant():
+        require_full_trace(tx)
     for source, x, variable in guards.inputs_of(tx):
         if not x.requires_grad:
             continue

@@ -14,8 +14,9 @@ from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables.base import VariableTracker
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Partial, _api
+from torch.utils._device import DeviceContext
 
-from spmd_compiler.capture import backward, optimizers
+from spmd_compiler.capture import backward, optimizers, recordings
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import Origin, example, origin_of
@@ -37,6 +38,7 @@ def is_subclass(stock: Stock, fake: Any) -> bool:
 
 
 def has_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
+    recordings.note_attribute(tx, name)
     if name in _ATTRIBUTES or name in _METHODS:
         return VariableTracker.build(tx, bool(_origin(x)))
     return stock(x, tx, name)
@@ -44,6 +46,7 @@ def has_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 
 def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
     backward.before_reading(x, name)
+    recordings.note_attribute(tx, name)
     if name in _ATTRIBUTES and _origin(x):
         return _ATTRIBUTES[name](tx, x)
     is_numbers_method = optimizers.was_number(_fake(x)) and callable(getattr(torch.Tensor, name, None))
@@ -56,7 +59,9 @@ def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwarg
     if name == "item" and optimizers.in_optimizer(tx) and x.dtype.is_floating_point:
         return stock(x, tx, "clone", [], {})  # Adafactor's scalars stay tensors, and the host does not wait
     if name == "backward":
-        backward.before_differentiating(tx, accumulates=True)
+        backward.before_differentiating(tx, torch.Tensor.backward, [x, *args], kwargs)
+        if all(isinstance(mode.value, DeviceContext) for mode in tx.symbolic_torch_function_state.mode_stack):
+            return x.method_backward(tx, *args, **kwargs)  # through a default device's mode, the graph would break
     if name in ("register_hook", "register_post_accumulate_grad_hook"):
         return backward.register_hook(lambda: stock(x, tx, name, args, kwargs), x)
     if name == "set_" and any(each.is_tensor() and _origin(each) for each in (x, *args)):
@@ -69,7 +74,7 @@ def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwarg
 def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
     raw = function.get_function()
     if raw is torch.autograd.grad:
-        backward.before_differentiating(tx, accumulates=False)
+        backward.before_differentiating(tx, raw, args, kwargs)
     if raw is torch.ops.inductor.accumulate_grad_.default and len(args) == 2 and _has_own_grad_dtype(args[0]):
         return variables.UserFunctionVariable(backward.accumulate_in_own_dtype).call_function(tx, args, kwargs)
     if raw in (F.embedding, F.embedding_bag):

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
 from torch._inductor.compile_fx import compile_fx
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Mod
 
@@ -24,15 +26,18 @@ from spmd_compiler.capture.aliases import separate_views
 from spmd_compiler.capture.aot import Compilation
 from spmd_compiler.capture.kernels import open_kernel
 from spmd_compiler.capture.naming import place_of
-from spmd_compiler.capture.origins import Origin, example, origin_of
+from spmd_compiler.capture.origins import Origin, example, graphs_in, origin_of
 from spmd_compiler.capture.reading import Trace
-from spmd_compiler.ir.nodes import mark_for_recompute
 from spmd_compiler.ir.notes import Demand, Unpinned
 from spmd_compiler.runtime.boundary import has_plain_shard
+from spmd_compiler.runtime.checksums import digest
 from spmd_compiler.runtime.views import CopiedView
 from spmd_compiler.sharding.mesh import Mesh
 from spmd_compiler.sharding.shards import splits
 from spmd_compiler.sharding.sizes import Symbols
+
+# The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
+_first_hints: dict[int, dict] = {}
 
 
 def compile_graph(
@@ -79,21 +84,28 @@ def trace_of(
     module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
 ) -> Trace | None:
     """None if the graph has no DTensor."""
-    parts = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
-    nodes = [node for part in parts for node in part.graph.nodes]
+    nodes = [node for graph in graphs_in(module) for node in graph.nodes]
     fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node))}.values()
     if not (dtensors := [(fake, origin) for fake in fakes if (origin := origin_of(fake))]):
         return None
     mesh = Mesh.covering({id(origin.mesh): origin.mesh for _, origin in dtensors}.values())
     given = planned_options(inputs) | dict(given)
     options = inductor.parse_options(given, mode, mesh.device_mesh.device_type, use_inductor)
-    for node in nodes:
-        open_kernel(node)
-    for part in parts:
-        part.recompile()
-    mark_for_recompute(module.graph, options.recompute)
+    for graph in {node.graph for node in nodes if open_kernel(node)}:
+        graph.owning_module.recompile()
+    for _, origin in dtensors:
+        mesh.number_of(origin.mesh)
     where = place_of(InstructionTranslator.current_tx().f_code)
-    return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, _guard_multiples(dtensors), where)
+    symbols = _guard_multiples(dtensors)
+    symbols.hints = _hints(where, [x for x in fakes if isinstance(x, Tensor | torch.SymInt)])
+    return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, symbols, where)
+
+
+def _hints(where: str, fakes: list[Any]) -> dict[sympy.Symbol, int]:
+    known = TracingContext.get().fake_mode.shape_env.backed_var_to_val
+    hints = {symbol: int(known[symbol]) for symbol in (free_symbols(fakes) if known else ()) if symbol in known}
+    types = [(x.shape, x.dtype) for x in fakes if isinstance(x, Tensor)] if hints else None
+    return _first_hints.setdefault(digest((where, types)), hints) if hints else {}
 
 
 def _demands(graph: fx.Graph, mesh: Mesh) -> list[Demand]:
@@ -121,9 +133,12 @@ def _guard_multiples(dtensors: list[tuple[Tensor, Origin]]) -> Symbols:
     """A symbolic dim that is cut twice, cut in strides, or split by a view has regular layouts only if it divides."""
     factors: dict[sympy.Expr, int] = collections.defaultdict(lambda: 1)  # as `view(..., -1, 64)` leaves 64
     for size in (size for fake, _ in dtensors for size in fake.shape if isinstance(size, torch.SymInt)):
-        if isinstance(part := size.node.expr, FloorDiv) and part.base.is_Symbol and part.divisor.is_Integer:
-            remainder = size.node.shape_env.simplify(Mod(part.base, part.divisor))
-            factors[part.base] = math.lcm(factors[part.base], int(part.divisor) if remainder == 0 else 1)
+        if isinstance(part := size.node.expr, FloorDiv) and part.base.is_Symbol:
+            # The 64 itself may be written as s // (s // 64).
+            is_inverse = isinstance(part.divisor, FloorDiv) and part.divisor.base == part.base
+            divisor = part.divisor.divisor if is_inverse else part.divisor
+            if divisor.is_Integer and (is_inverse or size.node.shape_env.simplify(Mod(part.base, divisor)) == 0):
+                factors[part.base] = math.lcm(factors[part.base], int(divisor))
     symbols = Symbols()
     for fake, origin in dtensors:
         cuts = sorted(splits(origin.placed)) if origin.placed else []

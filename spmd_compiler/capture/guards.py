@@ -2,11 +2,11 @@
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo import compiled_autograd
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -34,6 +34,7 @@ def inputs_of(tx: Any) -> list[Input]:
 
 def take_inputs(tx: Any) -> list[Input]:
     """The trace may outlive the call, and must not keep its tensors alive."""
+    vars(tx.output).pop("_spmd_ledger", None)
     return vars(tx.output).pop("_spmd_inputs", [])
 
 
@@ -131,13 +132,13 @@ def guard_sharing(inputs: list[Input], watched: Collection[int]) -> None:
         install_guard(inputs[indices[0]].source.make_guard(SHARING_MATCH))
 
 
-def check_writes(written: list[tuple[str, Any]], arguments: Mapping[fx.Node, Tensor], where: str) -> set[int]:
+def check_writes(written: list[tuple[str, Any]], read: list[Tensor], where: str) -> set[int]:
     """Refuses a write that would not reach everything that it reaches on one device. Returns the storages written."""
     by_storage = collections.defaultdict(list)
-    for node, x in arguments.items():
+    for x in read:
         if isinstance(x, CopiedView) and any(x is each or x.base is each for _, each in written):
             raise lost_write(x.made_at)
-        if node.users and x.layout is torch.strided:
+        if x.layout is torch.strided:
             by_storage[storage_address(x)].append(x)
     written = [(name, x) for name, x in written if x is not None and x.layout is torch.strided]
     for name, x in written:

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import fx
+from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
 from torch._guards import TracingContext
 from torch._inductor import compile_fx, config, inductor_prims
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
@@ -16,8 +19,8 @@ from torch._inductor.virtualized import V
 
 from spmd_compiler.base.options import OWN_OPTIONS, Options
 from spmd_compiler.ir.nodes import is_tensor
-from spmd_compiler.runtime.calling import Boxed
-from spmd_compiler.runtime.executable import Signature
+from spmd_compiler.runtime import progress
+from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.sharding import ops
 
 DEFAULTS = {
@@ -44,21 +47,56 @@ def parse_options(given: Mapping[str, Any], mode: str | None, device_type: str, 
     settings = torch._inductor.list_mode_options(mode or "default")
     settings = settings | {name: value for name, value in given.items() if name not in OWN_OPTIONS}
     draws_as_eager = (use_inductor and settings.get("fallback_random")) or config.fallback_random
-    return dataclasses.replace(options, inductor=settings if use_inductor else None, draws_as_eager=draws_as_eager)
+    cudagraphs = use_inductor and settings.get("triton.cudagraphs", config.triton.cudagraphs)
+    return dataclasses.replace(
+        options, inductor=settings if use_inductor else None, draws_as_eager=draws_as_eager, cudagraphs=cudagraphs
+    )
 
 
 def configured(options: Options) -> contextlib.AbstractContextManager:
     return config.patch(DEFAULTS | dict(options.inductor or {}))
 
 
-def compile_local(
-    module: fx.GraphModule, signature: Signature, device: torch.device, phase: str, shared: SharedState
-) -> Boxed:
+def compile_pieces(
+    modules: list[fx.GraphModule], static: list[int], device: torch.device, phase: str, shared: SharedState
+) -> list[Any]:
+    """Each rank begins with other pieces, and so finds in the cache what its neighbours have compiled meanwhile."""
+    by_size = sorted(range(len(modules)), key=lambda index: -len(modules[index].graph.nodes))
+    ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), len(modules))
+    own = by_size[dist.get_rank() % ranks :: ranks]
+    compiled = {}
+    for index in dict.fromkeys([*own, *reversed(by_size)]):
+        progress.note(f"kernels for piece {len(compiled) + 1} of {len(modules)} ({phase})")
+        compiled[index] = _compile(modules[index], static, device, phase, shared)
+    return [compiled[index] for index in range(len(modules))]
+
+
+def storable(compiled: Any) -> Any:
+    stored = BundledOutputCodeLoadable(compiled)
+    stored.pre_save()
+    return stored
+
+
+def restored(stored: Any, phase: str) -> Any:
+    with mock.patch.object(TracingContext.get(), "output_strides", None):
+        return stored.post_compile(
+            stored.load([]), {"cudagraphs": BoxedBool(False), "is_backward": phase == "backward"}
+        )
+
+
+def below_autograd(kernel: Boxed) -> Boxed:
+    def run(args: list[Any]) -> Any:
+        # AOTAutograd keeps the books. The autograd kernels of collectives are written in Python, and slow.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return kernel(args)
+
+    return run
+
+
+def _compile(module: fx.GraphModule, static: list[int], device: torch.device, phase: str, shared: SharedState) -> Any:
     context = TracingContext.get()
     if shared.cudagraphs is None:
         shared.cudagraphs = BoxedBool(config.triton.cudagraphs)
-    # CUDA graphs work in place on these, which they must for whatever a step writes to.
-    static = sorted({*signature.weights, *signature.written})
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     for node in module.graph.find_nodes(op="call_function", target=ops.stored):
         _store(node, list(node.users)).args = node.args
@@ -77,7 +115,7 @@ def compile_local(
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i, x in enumerate(output.args[0]) if isinstance(x, fx.Node)]
         compile_fx._recursive_record_user_visible_output_idxs(module)
-        compiled = compile_fx.compile_fx_inner(
+        return compile_fx.compile_fx_inner(
             module,
             examples,
             static_input_idxs=static,
@@ -86,13 +124,6 @@ def compile_local(
             is_backward=phase == "backward",
             is_inference=phase == "inference",
         )
-
-    def run(args: list[Any]) -> Any:
-        # AOTAutograd keeps the books. The autograd kernels of collectives are written in Python, and slow.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return compiled(args)
-
-    return run
 
 
 def _compute_scalars_once(graph: fx.Graph) -> None:

@@ -8,35 +8,36 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spmd_compiler.capture.origins import example
+from spmd_compiler.capture.origins import example, graphs_in
 
 aten = torch.ops.aten
 
 
-def open_kernel(node: fx.Node) -> None:
+def open_kernel(node: fx.Node) -> bool:
     """Attention's own dropout would depend on the layout, and oneDNN's LSTM hides its saved values in a workspace."""
     is_attention = node.target is F.scaled_dot_product_attention
     if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
-        node.target = _unfused_attention
+        node.target = unfused_attention
     if node.target is torch.lstm:
-        node.target = _unfused_lstm
+        node.target = unfused_lstm
+    return node.target in (unfused_attention, unfused_lstm)
 
 
 def pose_as_gpu(module: fx.GraphModule) -> None:
     """Puts in the attention that a GPU would run, which cannot be cut in all the ways that the CPU's can."""
-    for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in each.graph.nodes:
+    for graph in graphs_in(module):
+        for node in graph.nodes:
             if node.target is F.scaled_dot_product_attention and example(node).ndim == 4:
                 node.target = _gpu_attention
-        each.recompile()
+        graph.owning_module.recompile()
 
 
-def _unfused_lstm(*args: Any, **kwargs: Any) -> Any:
+def unfused_lstm(*args: Any, **kwargs: Any) -> Any:
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         return torch.lstm(*args, **kwargs)
 
 
-def _unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
+def unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(*args, **kwargs)
 

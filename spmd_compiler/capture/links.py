@@ -86,12 +86,12 @@ def carry_writes(module: fx.GraphModule) -> None:
         if node.meta.get(LINK):
             linked.update(storage_of(example(each)) for each in (node, node.args[0]))
             with graph.inserting_after(node):
-                graph.call_function(_link, (pairs, node.target, node.args[0], node, node.args[-2]))
+                graph.call_function(link, (pairs, node.target, node.args[0], node, node.args[-2]))
         elif node.op != "output" and linked:
             operands = pytree.tree_leaves([example(each) for each in node.all_input_nodes])
             if not linked.isdisjoint(map(storage_of, operands)):
                 with graph.inserting_after(node):
-                    graph.call_function(_carry, (pairs,))
+                    graph.call_function(carry, (pairs,))
     module.recompile()
 
 
@@ -119,13 +119,13 @@ def _writes(x: Any) -> int:
 
 
 @fx.node.has_side_effect
-def _link(pairs: list[_Pair], op: Any, source: Tensor, result: Tensor, placed: int) -> None:
+def link(pairs: list[_Pair], op: Any, source: Tensor, result: Tensor, placed: int) -> None:
     whole, part = (result, source) if op is ops.from_local else (source, result)
     pairs.append(pair := _Pair(whole, part, None if op is ops.constrain else placed))
     pair.writes = pair.count_writes()
 
 
 @fx.node.has_side_effect
-def _carry(pairs: list[_Pair]) -> None:
+def carry(pairs: list[_Pair]) -> None:
     while pair := next((each for each in pairs if each.count_writes() != each.writes), None):
         pair.carry()

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 from unittest import mock
 
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch._dynamo import variables
 from torch._dynamo.source import AttrSource, TypeSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.base import ValueMutationNew, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.optim.optimizer import _get_value
 
 from spmd_compiler.capture.naming import path_of
 from spmd_compiler.capture.optimizer_state import create_state
 from spmd_compiler.capture.origins import example
+from spmd_compiler.capture.recordings import Arguments, Recorder, Recording, may_repeat
 
 _WAS_NUMBER = "_spmd_was_number"
 _UPDATE = re.compile(r"_(?:single_tensor|multi_tensor|fused)_(\w+)")
@@ -59,7 +60,33 @@ def _update(stock: Callable[..., Any], tx: Any, name: str, args: list, kwargs: d
         kwargs = kwargs | {"capturable": variables.ConstantVariable.create(False)}
     if "found_inf" in kwargs and not kwargs["found_inf"].is_constant_none():
         return stock(tx, variables.UserFunctionVariable(_update_unless_overflowed), [update, *args], kwargs)
-    return stock(tx, update, args, kwargs)
+    lists = [each for each in args if each.items]
+    if not may_repeat(tx) or any(len(each.items) != len(args[0].items) for each in lists):
+        return stock(tx, update, args, kwargs)
+    known: dict[Hashable, Recording | None] = {}
+    for index in range(len(args[0].items)):
+        row = [
+            variables.ListVariable(
+                [x.realize() for x in each.items[index : index + 1]], mutation_type=ValueMutationNew()
+            )
+            for each in args
+        ]
+        _update_one(tx, update, row, kwargs, known)
+        for whole, part in zip(args, row, strict=True):  # SGD puts in the buffers that it makes
+            whole.items[index : index + 1] = part.items
+    return tx.push(variables.ConstantVariable.create(None))
+
+
+def _update_one(tx: Any, update: Any, row: list, kwargs: dict, known: dict[Hashable, Recording | None]) -> None:
+    """Only the first parameter of each kind is traced."""
+    arguments = Arguments(tx, row)
+    recording = known.get(arguments.key)
+    pairs = zip(recording.arguments.tensors, arguments.tensors, strict=True) if recording else None
+    if not (recording and pairs and recording.repeat(tx, pairs) is not None):
+        recorder = Recorder(tx)
+        result = update.call_function(tx, row, kwargs)
+        if arguments.key not in known:
+            known[arguments.key] = recorder.finish(row, result)
 
 
 def _update_unless_overflowed(update: Any, *lists: list, grad_scale: Any, found_inf: Any, **kwargs: Any) -> None:

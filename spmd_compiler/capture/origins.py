@@ -37,13 +37,22 @@ _TAG = "_spmd_origin"
 _COPY_ONLY_METADATA = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # from their second argument
 
 
+def tag_of(fake: Any) -> Any:
+    return getattr(fake, _TAG, None)
+
+
 def origin_of(fake: Any) -> Origin | None:
-    tag = getattr(fake, _TAG, None)
+    tag = tag_of(fake)
     return tag if isinstance(tag, Origin) else None
 
 
 def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+def graphs_in(module: fx.GraphModule) -> list[fx.Graph]:
+    """Its own, and then those of the branches and repeated calls within it."""
+    return [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
 def storage_of(x: Any) -> int | None:

@@ -17,6 +17,7 @@ from torch._dynamo import convert_frame, variables
 from torch._dynamo.eval_frame import OptimizedModule, set_code_exec_strategy
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.repro.after_dynamo import WrapBackendDebug
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder, builtin, ctx_manager
@@ -30,10 +31,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.capture import aot, dtensor, guards, inputs, optimizers, origins
+from spmd_compiler.capture import aot, dtensor, guards, inputs, layers, optimizers, origins, recordings
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
 from spmd_compiler.capture.graph import compile_graph
 from spmd_compiler.capture.kernels import autocast_on_cpu
+from spmd_compiler.capture.naming import place_of
+from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.agreement import rehearse
 
 TORCH = "2.16"
@@ -93,6 +96,11 @@ PATCHES = {
     "regions": Patch(
         InvokeSubgraphHigherOrderVariable, "call_function", dtensor.inline_region, "A reused region loses gradients."
     ),
+    "layers": Patch(
+        variables.UnspecializedNNModuleVariable, "call_function", layers.call_module, "Trace alike layers once."
+    ),
+    "sources": Patch(builder.VariableBuilder, "__call__", recordings.note_source, "Note what a layer has read."),
+    "mutations": Patch(SideEffects, "mutation", recordings.note_mutation, "And what it has changed."),
     "wide gradients": Patch(builder, "safe_has_grad", inputs.forget_gradient, "For x.grad_dtype."),
     "pending shards": Patch(
         frontend_utils, "_resolve_input_async_collectives", inputs.keep_pending_shards, "For async_op=True."
@@ -141,8 +149,10 @@ def _install() -> None:
         return bool(compiler)
 
     def compile_frame(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        compiler = signature.bind(*args, **kwargs).arguments["compiler_fn"]
-        with _converting() if is_ours(compiler) else contextlib.nullcontext():
+        given = signature.bind(*args, **kwargs).arguments
+        if not is_ours(given["compiler_fn"]):
+            return stock(*args, **kwargs)
+        with progress.compiling(place_of(given["code"])), _converting():
             return stock(*args, **kwargs)
 
     def initialize_module(stock: Callable[[Any], None], module: Any) -> None:

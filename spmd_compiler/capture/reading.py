@@ -10,18 +10,17 @@ from torch._functorch._aot_autograd import descriptors
 from torch._guards import TracingContext
 from torch._inductor.decomposition import select_decomp_table
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.options import Options
 from spmd_compiler.capture.decompositions import decompositions
 from spmd_compiler.capture.guards import check_writes, shared_storage
 from spmd_compiler.capture.naming import path_of
-from spmd_compiler.ir.nodes import is_tensor
+from spmd_compiler.capture.templates import Templates
+from spmd_compiler.ir.nodes import is_tensor, mark_for_recompute
 from spmd_compiler.ir.notes import Demand, Follows, Notes, Unpinned
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import write_to
-from spmd_compiler.runtime.checksums import digest
 from spmd_compiler.sharding.mesh import Mesh, Placed
 from spmd_compiler.sharding.sizes import Symbols
 
@@ -33,14 +32,18 @@ TOKENS = (
     descriptors.BackwardTokenAOTOutput,
 )
 
-# The first sizes that each graph was planned for. A rank that recompiles alone must plan for the same ones.
-_first_hints: dict[int, dict] = {}
-
 
 class Captured(NamedTuple):
     program: Program
     arguments: dict[fx.Node, Any]  # the tensors of the call that is traced
-    written_storages: set[int]
+    access: Access
+
+
+class Access(NamedTuple):
+    """AOTAutograd's descriptions of the inputs that a graph uses, and of those that it writes."""
+
+    read: list[Any]
+    written: list[Any]
 
 
 @dataclasses.dataclass
@@ -57,9 +60,12 @@ class Trace:
 
     def __post_init__(self) -> None:
         self.placeholders = self.module.graph.find_nodes(op="placeholder")
+        self.templates = Templates(decompositions())
 
     def read(self, module: fx.GraphModule) -> Captured:
         """`module` is what AOTAutograd has made of this trace."""
+        self.templates.expand(module)
+        mark_for_recompute(module.graph, self.options.recompute)
         described = described_results(module.graph)
         demands = tuple(map(self._demand, described))
         arguments = {}
@@ -75,12 +81,10 @@ class Trace:
                 if is_tensor(node) and x is not None:
                     arguments[node] = x
                     notes.placed = Placed.of(x) if isinstance(x, DTensor) else None
-                    notes.is_weight = isinstance(x, nn.Parameter) or (x.requires_grad and x.is_leaf)
-        written = [
-            self._argument(d.mutated_input) for d in described if isinstance(d, descriptors.InputMutationAOTOutput)
-        ]
-        written += [(str(Notes(node).name), x) for node, x in arguments.items() if write_to(node)]
-        storages = check_writes(written, arguments, self.where)
+                    notes.is_weight = is_weight(x)
+        written = [d.mutated_input for d in described if isinstance(d, descriptors.InputMutationAOTOutput)]
+        written += [node.meta["desc"] for node in arguments if write_to(node)]
+        access = Access([node.meta["desc"] for node in arguments if node.users], written)
         program = Program(
             module,
             demands,
@@ -92,8 +96,12 @@ class Trace:
             decompositions(),
             {} if self.options.inductor is None else select_decomp_table(),
         )
-        _fix_hints(program)
-        return Captured(program, arguments, storages)
+        return Captured(program, arguments, access)
+
+    def check(self, access: Access) -> set[int]:
+        """Refuses the writes that these arguments cannot take, and returns the storages that are written."""
+        read, written = ([self._argument(each) for each in descriptions] for descriptions in access)
+        return check_writes(written, [x for _, x in read], self.where)
 
     def _argument(self, description: Any) -> tuple[str, Any]:
         """The name and the value of an input."""
@@ -122,17 +130,12 @@ class Trace:
         return None
 
 
+def is_weight(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter) or (x.requires_grad and x.is_leaf)
+
+
 def described_results(graph: fx.Graph) -> list[Any]:
     """An inference graph has lost its tokens already, but not their descriptions."""
     output = graph.output_node()
     described = output.meta["desc"]
     return [each for each in described if len(described) == len(output.args[0]) or not isinstance(each, TOKENS)]
-
-
-def _fix_hints(program: Program) -> None:
-    inputs = [node.meta.get("val") for node in program.inputs]
-    symbols = free_symbols([x for x in inputs if isinstance(x, Tensor | torch.SymInt)])
-    known = program.fake_mode.shape_env.backed_var_to_val if symbols else {}
-    if hints := {symbol: int(known[symbol]) for symbol in symbols if symbol in known}:
-        types = [program.type_of(node) for node in program.graph.nodes if is_tensor(node)]
-        program.symbols.hints = _first_hints.setdefault(digest((program.where, types)), hints)

@@ -20,6 +20,7 @@ from spmd_compiler.ir.nodes import (
     sent_value,
     start_bucket,
     wait_for,
+    waits_of,
 )
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
 from spmd_compiler.ir.program import Program
@@ -62,7 +63,7 @@ def _falls_back(node: fx.Node) -> bool:
 def _collectives(program: Program, node: fx.Node) -> Iterator[Collective]:
     cost, names = cost_model(program), program.mesh.names
     if node.target is start_bucket:
-        axis, members = bucket_of(node).channel.axis, sorted(node.users, key=lambda member: member.args[1])
+        axis, members = bucket_of(node).channel.axis, waits_of(node)
         latency, transfers = (
             cost.links[axis].latency * max(Notes(member).repeats for member in members) / len(members),
             [],

@@ -15,6 +15,7 @@ from spmd_compiler.sharding import ops
 
 aten = torch.ops.aten
 
+_PARTIAL_WRITES = {aten.index_put, aten.index_copy, aten.scatter, aten.slice_scatter, aten.select_scatter}
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
 
 
@@ -45,7 +46,7 @@ def is_getitem(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
-    return is_getitem(node) or node.target is ops.seam or getattr(node.target, "is_view", False)
+    return is_getitem(node) or node.target in (ops.seam, depart) or getattr(node.target, "is_view", False)
 
 
 def is_backward(node: fx.Node) -> bool:
@@ -73,6 +74,11 @@ def mark_for_recompute(graph: fx.Graph, modules: Sequence[str]) -> None:
 
 def is_input_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default and node.args[0].op == "placeholder"
+
+
+def updates_in_place(write: fx.Node) -> bool:
+    """Whether it changes a part of the input, as of a cache. Inductor does that where the part is made."""
+    return getattr(write.args[1].target, "overloadpacket", None) in _PARTIAL_WRITES
 
 
 def changes_layout(node: fx.Node) -> bool:
@@ -109,6 +115,19 @@ def is_user_collective(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", "").startswith("_c10d_functional")
 
 
+def is_ordered(node: fx.Node) -> bool:
+    """Ops whose order matters beyond their data: draws from a generator, and the user's own collectives."""
+    return is_random(node) or is_user_collective(node)
+
+
+def symbolic_size() -> None:
+    """The target of a node whose value is the size that it was traced with."""
+
+
+def depart(x: torch.Tensor) -> None:
+    """The target of a node that packs a value for a collective which runs between pieces."""
+
+
 def start_bucket(values: list[torch.Tensor]) -> None:
     """The target of a node that starts a collective."""
 
@@ -120,6 +139,15 @@ def wait_for(bucket: Any, index: int) -> None:
 def sent_value(wait: fx.Node) -> fx.Node:
     start, index = wait.args
     return start.args[0][index]
+
+
+def waits_of(start: fx.Node) -> list[fx.Node]:
+    return sorted(start.users, key=lambda wait: wait.args[1])
+
+
+def travels(node: fx.Node) -> bool:
+    """Whether it is a collective, or the wait for one, that runs between pieces."""
+    return changes_layout(node) and (sent_value(node) if node.target is wait_for else node.args[0]).target is depart
 
 
 def regroup(x: torch.Tensor, groups: list[int]) -> torch.Tensor:

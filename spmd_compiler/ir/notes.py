@@ -42,6 +42,16 @@ class Bucket(NamedTuple):
     steps: tuple[Step, ...]  # one for each value that it sends
 
 
+PACKING, WRITING = -1, 1 << 20  # the first and the last stage of a block
+
+
+class Piece(NamedTuple):
+    """Nodes that are compiled together. Within a block, a collective that runs between pieces ends a stage."""
+
+    block: int
+    stage: int
+
+
 class Notes:
     """A typed view of `node.meta`, where the notes are copied along with the node, also by torch's passes."""
 
@@ -55,6 +65,7 @@ class Notes:
     strategy: Strategy | None = None
     layout: Layout | None = None
     step: Step | None = None  # on a reshard, and on the wait that it becomes
+    piece: Piece | None = None  # None: the graph is compiled whole. On a collective, the piece that unpacks it.
     bucket: Bucket | None = None
     stored: bool = False  # on a wait: its result goes to memory at once, so that its terms can be freed
     # From the planner.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from spmd_compiler.ir.nodes import is_backward, is_heavy, is_input_write, is_tensor
+from spmd_compiler.ir.nodes import communicates, is_backward, is_heavy, is_input_write, is_ordered, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding.layout import batch_axes
@@ -29,6 +29,12 @@ def free_of(graph: fx.Graph, test: Test = is_heavy) -> set[fx.Node]:
         if found.issuperset(node.all_input_nodes) and not test(node):
             found.add(node)
     return found
+
+
+def prefetchable(graph: fx.Graph) -> list[fx.Node]:
+    """The collectives that need nothing but light ops on the inputs, in the order of their use."""
+    free = free_of(graph, lambda node: communicates(node) or is_heavy(node) or is_ordered(node))
+    return [node for node in graph.nodes if communicates(node) and free.issuperset(node.all_input_nodes)]
 
 
 def batch_axes_of(program: Program) -> frozenset[int]:

@@ -15,6 +15,7 @@ from spmd_compiler.ir.nodes import (
     operands,
     sent_value,
     start_bucket,
+    updates_in_place,
     wait_for,
 )
 from spmd_compiler.ir.notes import Follows, Notes, Unpinned, step_of
@@ -71,4 +72,4 @@ def collectives_are_bucketed(program: Program) -> Faults:
             yield node, "has a value that is not waited for exactly once"
         if has_written and (communicates(node) or exchanges(node)):
             yield node, "comes after a write to an input, which a dead rank would then leave torn"
-        has_written = has_written or is_input_write(node)
+        has_written = has_written or (is_input_write(node) and not updates_in_place(node))

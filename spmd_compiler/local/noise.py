@@ -10,16 +10,14 @@ from torch import Tensor
 from spmd_compiler.local.tile import along
 
 
-def draw(
-    seed: Tensor, stream: int, shape: Sequence[Any], positions: Sequence[Tensor], kind: str, dtype: torch.dtype
-) -> Tensor:
+def draw(seed: Tensor, shape: Sequence[Any], positions: Sequence[Tensor], kind: str, dtype: torch.dtype) -> Tensor:
     """The elements at `positions`, a vector for each dim, of a uniform, normal or integer tensor of `shape`."""
     # Zero, since a seed has 62 bits. From a known zero, Inductor would count in an index, which has 32 bits on a GPU.
     counter = torch.bitwise_right_shift(seed, 62)
     for dim, extent in enumerate(shape):
         counter = counter * extent + along(positions[dim], dim, len(shape))
     # The seed goes in before the product, or Inductor would fold it into an index, which must not overflow.
-    bits = _mix((_mix(seed + stream) + counter) * _signed(0x9E3779B97F4A7C15))
+    bits = _mix((_mix(seed) + counter) * _signed(0x9E3779B97F4A7C15))
     if kind == "integer":
         return _shift(bits, 1)
     if kind == "uniform":

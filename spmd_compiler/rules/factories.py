@@ -25,9 +25,9 @@ def _iota(site: Site, length: Any, *, start: Any, step: Any, dtype: torch.dtype,
     return (site.results[0].positions(0, device) * step + start).to(dtype)
 
 
-def _random(site: Site, seed: Tensor, stream: int, shape: Any, kind: str, dtype: torch.dtype) -> Tensor:
+def _random(site: Site, seed: Tensor, shape: Any, kind: str, dtype: torch.dtype) -> Tensor:
     positions = [site.results[0].positions(dim, seed.device) for dim in range(len(shape))]
-    return noise.draw(seed, stream, shape, positions, kind, dtype)
+    return noise.draw(seed, shape, positions, kind, dtype)
 
 
 rule(aten.full.default, " -> ...", local=_filled)

@@ -12,7 +12,7 @@ from spmd_compiler.base.errors import SpmdError, source_line
 from spmd_compiler.ir.nodes import SIZE_QUERIES, is_input_write, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
-from spmd_compiler.runtime.calling import Boxed
+from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
 

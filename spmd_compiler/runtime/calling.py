@@ -9,15 +9,14 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler.runtime.agreement import checker, reporting_lost_ranks
 from spmd_compiler.runtime.boundary import Boundary, new_dtensor, plain_gradient
+from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.runtime.executable import Executable
 from spmd_compiler.sharding.mesh import Mesh
-
-type Boxed = Callable[[list[Any]], Any]  # takes its arguments as a list, and empties it
 
 
 def on_dtensors(kernel: Boxed, executable: Executable, mesh: Mesh) -> Boxed:
     """`kernel` runs the executable's graph."""
-    where, _, signature, agreement = executable
+    where, _, _, signature, agreement = executable
     check = checker(agreement, mesh, where) if agreement else None
     inputs = {index: Boundary(form, mesh) for index, form in signature.inputs.items()}
     written = {index: inputs[index] for index in signature.written}

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Placement
 
 from spmd_compiler.ir.nodes import is_user_collective
 from spmd_compiler.ir.program import Agreement, copied
+from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.sharding.mesh import Mesh, axis_name
 from spmd_compiler.sharding.strides import Order
 
@@ -38,15 +39,44 @@ class Signature:
     result_count: int
 
 
+class Send(NamedTuple):
+    """Starts a collective on parcels of these lengths. Its one result is what a `Receive` takes."""
+
+    envelope: Envelope
+    lengths: list[int]
+    expected: list[list[int]]
+
+
+class Receive(NamedTuple):
+    """Waits, and gives the parts of all parcels."""
+
+
+class Call(NamedTuple):
+    """A step of the driver. Values are numbered as they are made, after the arguments."""
+
+    action: int | Send | Receive  # a number names a piece
+    reads: list[int]
+
+
+class Driver(NamedTuple):
+    calls: list[Call]
+    results: list[int | None]
+
+
 class Executable(NamedTuple):
     where: str
-    module: fx.GraphModule  # its collectives name a mesh axis in place of a group
+    pieces: list[fx.GraphModule]  # local graphs. Their collectives name a mesh axis in place of a group.
+    driver: Driver | None  # None: the one piece is the whole
     signature: Signature
     agreement: Agreement | None
 
 
+def group_names(mesh: Mesh) -> dict[str, str]:
+    return {axis_name(axis): group.group_name for axis, group in enumerate(mesh.groups)}
+
+
 def with_groups(module: fx.GraphModule, mesh: Mesh) -> fx.GraphModule:
-    module, names = copied(module), {axis_name(axis): group.group_name for axis, group in enumerate(mesh.groups)}
+    module, names = copied(module), group_names(mesh)
     for node in module.graph.nodes:
         if is_user_collective(node) and isinstance(node.args[-1], str):
             node.args = (*node.args[:-1], names.get(node.args[-1], node.args[-1]))

@@ -17,7 +17,7 @@ _library.define("constrain(Tensor x, int placed, int grad_placed) -> Tensor")
 _library.define("to_local(Tensor x, int placed, int grad_placed) -> Tensor")
 _library.define("from_local(Tensor x, SymInt[] shape, int placed, int grad_placed) -> Tensor")
 _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps different steps from looking alike
-_library.define("random(Tensor seed, int stream, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
+_library.define("random(Tensor seed, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
 _library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
 _library.define("seam(Tensor x, str layer, bool enters) -> Tensor")  # at each end of a layer that stands for many
@@ -61,7 +61,7 @@ torch.library.register_fake(stored, lambda x, strides: x.new_empty_strided(x.sha
 torch.library.register_fake(suffix_sum, lambda x, _: x.new_empty(x.shape))
 torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_shape(x.shape, placed_at(placed))))
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
-torch.library.register_fake(random, lambda seed, _, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
+torch.library.register_fake(random, lambda seed, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
 _library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
 _library.impl("seam", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
 for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these

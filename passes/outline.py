@@ -1,0 +1,91 @@
+"""Cuts a graph that repeats itself into pieces, so that equal pieces can be compiled once.
+
+Repeats are found in the sequence of the nodes, so layers, parameters and micro-batches need no marks. `emit` compares
+the pieces exactly, so a poor cut costs time and never a value.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from spmd_compiler.cost.memory import local_bytes
+from spmd_compiler.ir.likeness import Likeness, Run, best_run
+from spmd_compiler.ir.nodes import is_getitem, is_input_write, is_tensor, operands
+from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import awaited_by
+from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
+
+SHORTEST_PERIOD = 24  # nodes. Calling a shorter piece would cost too much beside its work.
+SMALLEST_SAVING = 120  # nodes, for one run
+SMALLEST_TOTAL_SAVING = 500  # below this a graph is compiled whole, with nothing lost at the seams
+UNCUTTABLE = 1 << 60  # bytes, for what is not a tensor
+
+
+def outline(program: Program) -> None:
+    if len(program.graph.nodes) < SMALLEST_TOTAL_SAVING or not can_be_cut(program):
+        return
+    nodes = _in_order(program.graph)
+    cutter = _Cutter(program, nodes)
+    cuts = sorted({0, *cutter.cuts(0, len(nodes)), len(nodes)})
+    if cutter.saving >= SMALLEST_TOTAL_SAVING:
+        form_pieces(program, [nodes[start:stop] for start, stop in itertools.pairwise(cuts)])
+
+
+def _in_order(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that belong to one piece. A gradient's cast or scaling moves to its reader, to fuse with it."""
+    urgent = awaited_by(graph)
+    nodes = [node for node in graph.nodes if node.op == "call_function" and not is_remade(node)]
+    place: dict[fx.Node, tuple[float, ...]] = {node: (index, math.inf) for index, node in enumerate(nodes)}
+    for index, node in reversed(list(enumerate(nodes))):
+        if node not in urgent and _is_cheap(node):
+            readers = [place.get(reader) for reader in readers_of(node) if not is_input_write(reader)]
+            if readers and all(readers):
+                *first, _ = min(filter(None, readers))
+                place[node] = (*first, index, math.inf)
+    for node in filter(is_getitem, nodes):
+        if node.args[0] in place:
+            place[node] = place[node.args[0]]
+    return sorted((node for node in nodes if not is_input_write(node)), key=place.__getitem__)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """It is no dearer to keep its operands than its result."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    large = [x for x in operands(node) if x.meta["val"].ndim]
+    return is_pointwise and is_tensor(node) and len(large) == 1 and not free_unbacked_symbols(node.meta["val"])
+
+
+class _Cutter:
+    def __init__(self, program: Program, nodes: list[fx.Node]) -> None:
+        self.program, self.nodes, self.saving = program, nodes, 0
+        self.items = list(map(Likeness(program).of, nodes))
+        self.position = {node: index for index, node in enumerate(nodes)}
+
+    def cuts(self, start: int, stop: int) -> Iterator[int]:
+        run = best_run(self.items[start:stop], SHORTEST_PERIOD)
+        if not run or run.saving < SMALLEST_SAVING:
+            return
+        run = self._turned(Run(start + run.start, start + run.stop, run.period))
+        self.saving += run.saving
+        seams = range(run.start, run.stop + 1, run.period)
+        inner = [cut - run.start for cut in self.cuts(run.start, run.start + run.period)]
+        yield from (seam + cut for seam in seams[:-1] for cut in inner)
+        yield from seams
+        yield from self.cuts(start, run.start)
+        yield from self.cuts(seams[-1], stop)
+
+    def _turned(self, run: Run) -> Run:
+        """Starts the periods where the fewest bytes are handed on, as between two layers, unless that loses one."""
+        changes = [0] * (3 * run.period + 1)
+        for at, node in enumerate(self.nodes[run.start : run.start + 2 * run.period]):
+            distances = [self.position.get(reader, 0) - self.position[node] for reader in readers_of(node)]
+            size = local_bytes(self.program, node) if is_tensor(node) else UNCUTTABLE
+            changes[at + 1] += size
+            changes[at + 1 + max((each for each in distances if 0 < each <= run.period), default=0)] -= size
+        handed_on, spare = list(itertools.accumulate(changes))[run.period :], (run.stop - run.start) % run.period
+        turn = min(range(run.period), key=lambda turn: (handed_on[turn] + 1) * (1 if turn <= spare else 4))
+        return run._replace(start=run.start + turn)
