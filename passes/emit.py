@@ -1,6 +1,7 @@
 """Traces the local graph of each distinct piece of a scheduled program, and lists the calls that run them."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,16 +11,21 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from spmd_compiler.cost.memory import local_bytes
 from spmd_compiler.ir.likeness import Likeness
-from spmd_compiler.ir.nodes import depart, operands, start_bucket, travels, waits_of
+from spmd_compiler.ir.nodes import depart, is_random, is_view, operands, start_bucket, travels, waits_of
 from spmd_compiler.ir.notes import Notes, Piece, bucket_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.passes.lower import READ_STORAGE, TracedLowering
+from spmd_compiler.passes.pieces import is_remade
 from spmd_compiler.passes.signature import examples_of, is_strided, result_of, signature_of, unshared
-from spmd_compiler.runtime.executable import Call, Driver, Executable, Receive, Send, Signature
+from spmd_compiler.runtime.executable import SLIGHT, Call, Driver, Executable, Receive, Send, Signature
 from spmd_compiler.sharding.routes import Move
 from spmd_compiler.sharding.strides import dense, order_of
+
+MOST_SLIGHT_OPS = 12
+LARGEST_SLIGHT = 1 << 14  # bytes
 
 
 def emit(program: Program) -> Executable:
@@ -184,6 +190,9 @@ class _Emitter:
 
     def _lower(self, piece: _Boundary) -> _Lowered:
         program, own = self.program, set(piece.nodes)
+        if is_slight := _is_slight(program, piece.nodes):
+            options = dataclasses.replace(program.options, inductor=None)
+            program = dataclasses.replace(program, options=options, local_decompositions={})
         lowered = _Lowered(len(self.modules), [], [])
 
         def run(*arguments: Any) -> list[Any]:
@@ -210,7 +219,15 @@ class _Emitter:
         with program.fake_mode:
             examples = [_fresh(self.fakes[slot]) for slot in [*self.sizes, *self._slots_of(piece.inputs)]]
         self.modules.append(_traced(program, run, examples))
+        self.modules[-1].meta[SLIGHT] = is_slight
         return lowered
+
+
+def _is_slight(program: Program, nodes: list[fx.Node]) -> bool:
+    """So little work that a kernel for it would never pay for its compilation."""
+    work = [node for node in nodes if not (is_remade(node) or is_view(node))]
+    small = (local_bytes(program, x) <= LARGEST_SLIGHT for node in work for x in (node, *node.all_input_nodes))
+    return len(work) <= MOST_SLIGHT_OPS and not any(map(is_random, work)) and all(small)
 
 
 class _Part(NamedTuple):

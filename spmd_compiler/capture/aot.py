@@ -67,10 +67,8 @@ class _Contents(NamedTuple):
 class _Entry(OutputCode):
     """A compiled graph as AOTAutograd's cache keeps it."""
 
-    _boxed_call = True
-
     def __init__(self, run: Any, contents: Any) -> None:
-        self.run, self.contents = run, contents
+        self.run, self.contents, self._boxed_call = run, contents, True
 
     def __call__(self, args: list[Any]) -> Any:
         return self.run(args)

@@ -55,9 +55,9 @@ def key_of(trace: Trace) -> str | None:
     tensors = [x for x in (*trace.module.parameters(), *trace.module.buffers(), *trace.inputs) if torch.is_tensor(x)]
 
     def placed(each: Any) -> Any:
-        if isinstance(each, Placed | Unpinned):
-            return mesh.number_of(each.mesh), sorted(each[1]) if isinstance(each, Unpinned) else each[1]
-        return each
+        if isinstance(each, Unpinned):
+            return mesh.number_of(each.mesh), sorted(each.forbidden)
+        return each and (mesh.number_of(each.mesh), each.placements)
 
     parts = {
         "source": _source_digest(),

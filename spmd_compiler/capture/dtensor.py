@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Partial, _api
 from torch.utils._device import DeviceContext
 
-from spmd_compiler.capture import backward, optimizers, recordings
+from spmd_compiler.capture import backward, optimizers, parameters, recordings
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import Origin, example, origin_of
@@ -77,6 +77,8 @@ def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs:
         backward.before_differentiating(tx, raw, args, kwargs)
     if raw is torch.ops.inductor.accumulate_grad_.default and len(args) == 2 and _has_own_grad_dtype(args[0]):
         return variables.UserFunctionVariable(backward.accumulate_in_own_dtype).call_function(tx, args, kwargs)
+    if raw in _LOOPS and len(args) == 1 and not kwargs and (result := _LOOPS[raw](tx, args[0].realize())) is not None:
+        return result
     if raw in (F.embedding, F.embedding_bag):
         args, kwargs = _with_dense_gradient(raw, args, kwargs)
     if raw in _STAND_INS:
@@ -295,6 +297,10 @@ _FUNCTIONS: dict[Any, Callable[..., Variable]] = {
         getattr(_api, name): functools.partial(_factory, getattr(torch, name))
         for name in ("ones", "empty", "full", "zeros", "rand", "randn", "linspace", "logspace")
     },
+}
+_LOOPS: dict[Any, Callable[..., Variable | None]] = {
+    torch.nn.Module.parameters: parameters.parameters_of,
+    torch.utils._foreach_utils._group_tensors_by_device_and_dtype: parameters.grouped,
 }
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     _api._ToTorchTensor.backward: _to_local_backward,

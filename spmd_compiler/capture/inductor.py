@@ -21,6 +21,7 @@ from spmd_compiler.base.options import OWN_OPTIONS, Options
 from spmd_compiler.ir.nodes import is_tensor
 from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.driver import Boxed
+from spmd_compiler.runtime.executable import SLIGHT
 from spmd_compiler.sharding import ops
 
 DEFAULTS = {
@@ -57,14 +58,39 @@ def configured(options: Options) -> contextlib.AbstractContextManager:
     return config.patch(DEFAULTS | dict(options.inductor or {}))
 
 
+@dataclasses.dataclass
+class Interpreted:
+    """The code of a piece that calls only ops, in a form that can be stored."""
+
+    source: str
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> Interpreted | None:
+        has_constants = any(node.op == "get_attr" for node in module.graph.nodes)
+        return None if has_constants else Interpreted(module.graph.python_code("self").src)
+
+    def __reduce__(self) -> Any:
+        return Interpreted, (self.source,)
+
+    def __post_init__(self) -> None:
+        scope = {name: each.obj for name, each in fx.graph._custom_builtins.items()}
+        exec(self.source, scope)
+        self.forward = scope["forward"]
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self.forward(None, *args)
+
+
 def compile_pieces(
     modules: list[fx.GraphModule], static: list[int], device: torch.device, phase: str, shared: SharedState
 ) -> list[Any]:
     """Each rank begins with other pieces, and so finds in the cache what its neighbours have compiled meanwhile."""
-    by_size = sorted(range(len(modules)), key=lambda index: -len(modules[index].graph.nodes))
+    compiled: dict[int, Any] = {i: Interpreted.of(each) for i, each in enumerate(modules) if each.meta.get(SLIGHT)}
+    by_size = sorted(
+        (i for i in range(len(modules)) if not compiled.get(i)), key=lambda index: -len(modules[index].graph.nodes)
+    )
     ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())), len(modules))
     own = by_size[dist.get_rank() % ranks :: ranks]
-    compiled = {}
     for index in dict.fromkeys([*own, *reversed(by_size)]):
         progress.note(f"kernels for piece {len(compiled) + 1} of {len(modules)} ({phase})")
         compiled[index] = _compile(modules[index], static, device, phase, shared)
@@ -72,12 +98,16 @@ def compile_pieces(
 
 
 def storable(compiled: Any) -> Any:
+    if isinstance(compiled, Interpreted):
+        return compiled
     stored = BundledOutputCodeLoadable(compiled)
     stored.pre_save()
     return stored
 
 
 def restored(stored: Any, phase: str) -> Any:
+    if isinstance(stored, Interpreted):
+        return stored
     with mock.patch.object(TracingContext.get(), "output_strides", None):
         return stored.post_compile(
             stored.load([]), {"cudagraphs": BoxedBool(False), "is_backward": phase == "backward"}

@@ -33,7 +33,7 @@ class LocalShard:
     node: fx.Node
 
 
-_TAG = "_spmd_origin"
+_TAG, _TAGS = "_spmd_origin", "spmd_argument_tags"
 _COPY_ONLY_METADATA = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # from their second argument
 
 
@@ -138,8 +138,14 @@ def _argument_tags(node: fx.Node) -> Iterator[Any]:
     for argument in node.args[:1] if node.target in _COPY_ONLY_METADATA else node.all_input_nodes:
         value = example(argument)
         if isinstance(value, list | tuple):
-            yield from _argument_tags(argument)
+            if _TAGS not in argument.meta:  # each of a foreach op's many results asks
+                argument.meta[_TAGS] = list({_kind(tag): tag for tag in _argument_tags(argument)}.values())
+            yield from argument.meta[_TAGS]
         elif isinstance(value, torch.SymInt | torch.SymFloat) and free_unbacked_symbols(value):  # as from item()
             yield from (tag for tag in _argument_tags(argument) if isinstance(tag, LocalShard))
         else:
             yield getattr(value, _TAG, None)
+
+
+def _kind(tag: Any) -> Any:
+    return id(tag.mesh) if isinstance(tag, Origin) else type(tag)

@@ -6,6 +6,7 @@ Beside these, capture sets fields of objects that belong to one compilation of o
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -197,6 +198,8 @@ def _converting() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | _deferred_logging()))
         stack.enter_context(applied(PATCHES.values()))
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(300_000, 20)  # tracing makes millions of objects that live to its end
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them
         forget_methods()
         stack.callback(forget_methods)

@@ -133,7 +133,7 @@ class _Template(Sketch):
         results = self.results_of(inputs)
         count = len(results) - len(self.written)
         for index, value in zip(self.written, results[count:], strict=True):
-            inputs[index].copy_(value)
+            _write(inputs[index], value)
         return results[:count]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
@@ -142,6 +142,14 @@ class _Template(Sketch):
 
     def backward(self, token: Any, gradient: Tensor) -> list[Tensor]:
         return _backward(self.number, token, gradient)
+
+
+def _write(x: Any, value: Any) -> None:
+    """`x.copy_(value)` under no_grad, told straight to functionalization, as torch's own operators do."""
+    torch._functionalize_replace(x.elem, functional_utils.from_fun(value))
+    torch._functionalize_commit_update(x.elem)
+    torch._functionalize_sync(x.elem)
+    torch.autograd.graph.increment_version(x)
 
 
 class _Unsuited(Exception):

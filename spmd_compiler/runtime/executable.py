@@ -13,6 +13,8 @@ from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.sharding.mesh import Mesh, axis_name
 from spmd_compiler.sharding.strides import Order
 
+SLIGHT = "spmd_slight"  # in the meta of a piece that is run as it is, without Inductor
+
 
 class Form(NamedTuple):
     """How a DTensor enters or leaves a local graph."""
@@ -76,7 +78,8 @@ def group_names(mesh: Mesh) -> dict[str, str]:
 
 
 def with_groups(module: fx.GraphModule, mesh: Mesh) -> fx.GraphModule:
-    module, names = copied(module), group_names(mesh)
+    meta, module, names = module.meta, copied(module), group_names(mesh)
+    module.meta = meta
     for node in module.graph.nodes:
         if is_user_collective(node) and isinstance(node.args[-1], str):
             node.args = (*node.args[:-1], names.get(node.args[-1], node.args[-1]))
