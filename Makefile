@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/finetune.py --model "$(MODEL)"
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

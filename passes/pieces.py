@@ -5,6 +5,7 @@ layers can share a bucket. Inputs are written by pieces of their own, which can 
 """
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +18,7 @@ from spmd_compiler.ir.nodes import (
     depart,
     is_getitem,
     is_input_write,
+    is_ordered,
     is_random,
     is_tensor,
     is_user_collective,
@@ -38,9 +40,9 @@ _OF_A_VALUE = ("val", "layout", "distributed", "stack_trace", "autograd_backward
 
 
 def can_be_cut(program: Program) -> bool:
-    """CUDA graphs record a whole step. Effects and eager's draws have an order that stages would not keep."""
+    """CUDA graphs record a whole step. Effects are ordered by tokens, which are no buffers."""
     has_effects = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
-    return not (has_effects or program.options.cudagraphs or program.options.draws_as_eager)
+    return not (has_effects or program.options.cudagraphs)
 
 
 def is_remade(node: fx.Node) -> bool:
@@ -99,9 +101,12 @@ class _Former:
         packed = awaited_by(self.graph, (ahead & self.travelling).__contains__)
         self.piece: dict[fx.Node, Piece] = {}  # in an order in which they can run
         self.departure: dict[fx.Node, Piece] = {}
+        ordered = [node for node in block_of if is_ordered(node)]
+        previous = {after: [before] for before, after in itertools.pairwise(ordered)}
         for block, nodes in enumerate(blocks):
             for node in nodes:
-                inside = [piece for x in _sources_of(node) if (piece := self.piece.get(x)) and piece.block == block]
+                sources = [*_sources_of(node), *previous.get(node, ())]
+                inside = [piece for x in sources if (piece := self.piece.get(x)) and piece.block == block]
                 piece = max(inside, default=Piece(block, PACKING))
                 if node in self.travelling:
                     self.departure[node] = self.piece.get(_base_of(node.args[0]), piece)

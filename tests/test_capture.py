@@ -166,6 +166,27 @@ def uses_every_patch(mesh):
     x = spread(trainable(4), mesh, Shard(0))
     torch.compile(torch.sin, backend="spmd_eager")(x).full_tensor().sum().backward()
     uses_the_patches_for_autograd_state(mesh)
+    uses_the_patches_for_repeats(mesh)
+
+
+def uses_the_patches_for_repeats(mesh):
+    class Layer(nn.Module):
+        def __init__(self, value):
+            super().__init__()
+            self.scale = nn.Buffer(torch.tensor(value))
+
+        def forward(self, x, logs):
+            torch._dynamo.comptime.comptime(lambda _: traced.append(1))
+            if logs:
+                logged.append(1)
+            return x.relu().abs() * self.scale
+
+    layers, x = nn.ModuleList(Layer(value) for value in (2.0, 3.0)), spread(torch.ones(4), mesh, Shard(0))
+    for logs in (False, True):
+        traced, logged = [], []
+        with mock.patch("spmd_compiler.capture.layers.FEWEST_OPS", 1):
+            y = torch.compile(lambda logs: layers[1](layers[0](x * 1, logs), logs), backend="spmd_eager")(logs)
+        assert (y.to_local().tolist(), len(traced), len(logged)) == ([6, 6], 1 + logs, 2 * logs)
 
 
 def uses_the_patches_for_autograd_state(mesh):
@@ -227,19 +248,22 @@ def test_each_patch_is_needed(fake_mesh):
     assert not unneeded
 
 
-def test_a_second_process_reuses_the_kernels(tmp_path):
+def test_a_second_process_reuses_the_graph_and_another_rank_does_not(tmp_path):
     script = """
 import sys, torch, torch.distributed as dist
 from torch.distributed.tensor import Shard, init_device_mesh, ones
 from torch.testing._internal.distributed.fake_pg import FakeStore
-dist.init_process_group("fake", store=FakeStore(), rank=int(sys.argv[1]), world_size=2)
-x = ones(5, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
-torch.compile(lambda x: x.softmax(0), backend="spmd")(x)
-print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+for rank in map(int, sys.argv[1]):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+    x = ones(5, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+    torch.compile(lambda x: x.softmax(0), backend="spmd")(x)
+    print(torch._dynamo.utils.counters["aot_autograd"].pop("autograd_cache_hit", 0))
+    dist.destroy_process_group()
+    torch.compiler.reset()
 """
     environment = os.environ | {"TORCH_COMPILE_CACHE_KEY_TAG": str(tmp_path)}
-    hits = [subprocess.check_output([sys.executable, "-c", script, rank], env=environment).strip() for rank in "001"]
-    assert hits == [b"0", b"1", b"0"]
+    hits = [subprocess.check_output([sys.executable, "-c", script, each], env=environment) for each in ("0", "01")]
+    assert b"".join(hits).split() == [b"0", b"1", b"0"]
 
 
 @on_ranks(2)

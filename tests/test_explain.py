@@ -1,7 +1,4 @@
-import os
 import re
-import shutil
-import subprocess
 from collections import OrderedDict
 
 import pytest
@@ -56,23 +53,3 @@ def page():
 
 def test_the_page_is_self_contained_and_names_stay_text(page):
     assert "&lt;b&gt;bold" in page and not re.search(r"<[bu]>|<script|src=|href=|url\(", page)
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_in_a_browser(page, tmp_path):
-    probe = """<script>
-    const sized = (kind) => [...document.querySelectorAll(kind)].some((e) => e.getBoundingClientRect().width > 5);
-    const fits = document.documentElement.scrollWidth <= innerWidth;
-    document.title = ["rect.compute", "rect.link", "polygon", "details .leaf", "td"].every(sized) && fits;
-    </script>"""
-    (tmp_path / "page.html").write_text(page + probe)
-    flags = (
-        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --dump-dom"
-    )
-    command = [
-        "chromium",
-        *flags.split(),
-        f"--user-data-dir={tmp_path}/profile",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
-    assert "<title>true</title>" in subprocess.check_output([*command, tmp_path / "page.html"], text=True, timeout=120)

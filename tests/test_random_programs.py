@@ -1,11 +1,15 @@
 """Random programs equal one device. Set SPMD_EXAMPLES to draw more of them, and fresh ones."""
 
+import contextlib
 import os
+from unittest import mock
 
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from spmd_compiler.ir.nodes import is_getitem
+from spmd_compiler.passes import outline
 from tests.compare import check, trainable
 from tests.loops import follow_one_device
 from tests.random_loops import LOOPS
@@ -48,11 +52,22 @@ def test_on_real_ranks(case, dynamic, profile, backend):
     run(ranks, compare, program=program, shape=shape, placements=placements, **settings)
 
 
-def compare_loop(mesh, loop, backend):
-    follow_one_device(loop, mesh, backend, tolerance=2e-3)
+def cut_every(count):
+    """Makes `outline` cut any graph into pieces of this many nodes, which must cost no value."""
+
+    class Cutter(outline._Cutter):
+        def cuts(self, start, stop):
+            return [at for at in range(start, stop, count) if not is_getitem(self.nodes[at])]
+
+    return mock.patch.multiple(outline, SMALLEST_TOTAL_SAVING=0, _Cutter=Cutter) if count else contextlib.nullcontext()
+
+
+def compare_loop(mesh, loop, backend, piece_length=0):
+    with cut_every(piece_length):
+        follow_one_device(loop, mesh, backend, tolerance=2e-3)
 
 
 @drawing(8)
-@given(LOOPS)
-def test_loops(loop):
-    run((2,), compare_loop, loop=loop, backend="spmd_eager")
+@given(LOOPS, st.sampled_from([0, 3, 7]))
+def test_loops(loop, piece_length):
+    run((2,), compare_loop, loop=loop, backend="spmd_eager", piece_length=piece_length)

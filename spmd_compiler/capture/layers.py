@@ -18,6 +18,7 @@ from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch._guards import ChainedSource, Guard, Source
 
 from spmd_compiler.capture import guards
+from spmd_compiler.capture.naming import rerooter
 from spmd_compiler.capture.recordings import (
     Arguments,
     Recorder,
@@ -58,22 +59,6 @@ def _is_in_a_list(source: Source) -> bool:
     return isinstance(index, Source | int) or str(index).rpartition("_")[2].isdigit()
 
 
-def _rerooter(old: Source, new: Source) -> Callable[[Source], Source | None]:
-    """Gives None for a source that does not lead through `old`."""
-    while isinstance(new, ChainedSource) and new.base.name == new.name:
-        new = new.base
-
-    @functools.cache
-    def reroot(source: Any) -> Source | None:
-        base = reroot(source.base) if isinstance(source, ChainedSource) and source.base else None
-        if base is None:
-            return new if source.name == old.name else None
-        others = {name: reroot(x) or x for name, x in vars(source).items() if isinstance(x, Source)}
-        return dataclasses.replace(source, **others)
-
-    return reroot
-
-
 @dataclasses.dataclass
 class _Layer:
     source: Source
@@ -86,7 +71,7 @@ class _Layer:
     @staticmethod
     def of(tx: Any, module: Variable, recorder: Recorder, given: Any, result: Variable) -> _Layer | None:
         output, name = tx.output, module.source.name
-        is_inside = _rerooter(module.source, module.source)
+        is_inside = rerooter(module.source, module.source)
         built = {s: x.unwrap() for s, x in ledger_of(output).built.items() if name in s.name and is_inside(s)}
         built = {s: x for s, x in built.items() if not isinstance(x, torch._dynamo.variables.LazyVariableTracker)}
         on_tensors = tuple(source.name for source, x in built.items() if x.is_tensor())
@@ -118,7 +103,7 @@ class _Layer:
         return _Layer(module.source, recording, tensors, aliases, guarded, ordered)
 
     def repeat(self, tx: Any, module: Variable, arguments: Arguments) -> tuple[Variable] | None:
-        reroot: Any = _rerooter(self.source, module.source)
+        reroot: Any = rerooter(self.source, module.source)
         scope, values = {"G": tx.output.root_tx.f_globals, "L": tx.output.root_tx.f_locals}, dict[Source, Any]()
 
         def value(source: Source) -> Any:
@@ -154,7 +139,7 @@ class _Layer:
         return (result,)
 
     def _guard(self, global_scope: dict[str, Any], first: torch.nn.Module) -> Callable[[Any], bool]:
-        reroot: Any = _rerooter(self.source, LocalSource("layer"))
+        reroot: Any = rerooter(self.source, LocalSource("layer"))
         manager, kept = dynamo_guards.GuardManagerWrapper(), []
 
         def identity(x: Any, _: str) -> int:

@@ -1,6 +1,10 @@
 """What the user calls the values that Dynamo has read."""
 
+import dataclasses
+import functools
 import types
+from collections.abc import Callable
+from typing import Any
 
 from torch._dynamo import source as sources
 from torch._guards import ChainedSource, Source
@@ -29,6 +33,22 @@ def path_of(source: Source) -> tuple[str, ...]:
         case ChainedSource(base=base):
             return path_of(base)
     return (source.name,)
+
+
+def rerooter(old: Source, new: Source) -> Callable[[Source], Source | None]:
+    """Moves sources from `old` to `new`. Gives None for a source that does not lead through `old`."""
+    while isinstance(new, ChainedSource) and new.base.name == new.name:
+        new = new.base
+
+    @functools.cache
+    def reroot(source: Any) -> Source | None:
+        base = reroot(source.base) if isinstance(source, ChainedSource) and source.base else None
+        if base is None:
+            return new if source.name == old.name else None
+        others = {name: reroot(x) or x for name, x in vars(source).items() if isinstance(x, Source)}
+        return dataclasses.replace(source, **others)
+
+    return reroot
 
 
 def place_of(code: types.CodeType) -> str:

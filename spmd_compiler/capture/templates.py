@@ -85,7 +85,7 @@ class Sketch:
             with fake_mode, enable_python_dispatcher():
                 inputs = [_detached(_like(x), x) if isinstance(x, Tensor) else x for x in fakes]
                 before = {index: _state(inputs[index]) for index in tensors}
-                results = body(*inputs)
+                results = _interpret(body, inputs)
                 root = results[trained[0]] if trained else None
                 gradients = _gradients(root, inputs, None if root is None else _like(root))
         except RuntimeError:  # such as a write to an argument that needs a gradient
