@@ -22,6 +22,7 @@ golden: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m tools.bench
+	$(BIN)/python -m tools.startup
 
 sweeps: $(READY)
 	$(BIN)/python -m tools.sweep_ops simulated

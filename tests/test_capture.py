@@ -10,6 +10,7 @@ import torch
 import torch.distributed.tensor as dtensor
 import torch.nn.functional as F
 import transformers
+from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import spmd_compiler as spmd

@@ -40,3 +40,17 @@ def test_the_same_tokens_with_the_cache_cut_by_heads(mesh, name, settings):
     cache = getattr(output.past_key_values, "self_attention_cache", output.past_key_values)
     assert {x.placements for layer in cache.layers for x in (layer.keys, layer.values)} == {(Shard(1),)}
     assert "forward" not in vars(model)
+
+
+@on_ranks(2)
+def test_other_prompts_compile_nothing(mesh):
+    reference, _ = models.build("llama")
+    model = copy.deepcopy(reference.eval())
+    spmd.distribute(model, mesh, spmd.standard_rules(model, tensor_parallel="dp"))
+    with watching() as graphs:
+        for shape in [(3, 5), (3, 9), (2, 6), (5, 11)]:
+            tokens = torch.randint(3, 60, shape)
+            settings = dict(attention_mask=torch.ones_like(tokens), min_new_tokens=3, max_new_tokens=3, use_cache=True)
+            actual = spmd.generate(model, tokens, backend="spmd_eager", **settings)
+            assert actual.tolist() == reference.generate(tokens, **settings).tolist()
+    assert len(graphs) == 2

@@ -86,7 +86,7 @@ def test_alike_layers_are_traced_once(devices, whole, dynamic):
     TRACED.clear()
     with mock.patch.object(torch._dynamo.config, "specialize_float", True), watching() as graphs:
         outcome = train(devices, Stack(depth=6), whole=whole, dynamic=dynamic)
-    assert not devices.mesh or ((len(TRACED) <= 2 and graphs[-1].executable.driver) or not whole)
+    assert not devices.mesh or (len(TRACED) <= 2 and (graphs[-1].executable.driver or not whole))
     return outcome
 
 
@@ -228,6 +228,36 @@ def with_a_second_derivative(model, x):
 )
 def test_what_happens_around_the_layers(devices, forward):
     return train(devices, Stack(), forward, optimizer=torch.optim.SGD)
+
+
+@loop_test()
+@pytest.mark.parametrize("use", ["read", "twice", "loaded", "shared", "overwritten", "undetached"])
+def test_the_state_of_alike_parameters(devices, use):
+    model = devices.distribute(nn.Sequential(*(nn.Linear(5, 5, bias=False) for _ in range(3))))
+    optimizer, last = torch.optim.Adam(model.parameters(), lr=0.1), model[2].weight
+    other, average = devices.random(6, 5, grad=True), torch.zeros_like(last)
+
+    @devices.compile
+    def step(x, average):
+        model(x).square().sum().backward()
+        optimizer.step()
+        if use == "twice":
+            optimizer.step()
+        if use == "overwritten":
+            last.detach().fill_(0.5)
+        optimizer.zero_grad()
+        read = optimizer.state[last]["exp_avg"] if use == "read" else average
+        return read * 1, other * 2 if use == "undetached" else None
+
+    seen = []
+    for index in range(4):
+        seen.append(snapshot(step(devices.random(6, 5), average)))
+        if index == 1 and use == "loaded":
+            optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.state[last]["exp_avg"] = torch.ones_like(optimizer.state[last]["exp_avg"])
+        if index == 1 and use == "shared":
+            average = optimizer.state[last]["exp_avg"]
+    return seen, model.state_dict(), optimizer.state_dict()["state"]
 
 
 @on_ranks(2)

@@ -10,6 +10,7 @@ import math
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from spmd_compiler.base.options import Options
 from spmd_compiler.base.profiles import PROFILES
 from spmd_compiler.capture.observe import capture_step
 from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.passes import outline
 from spmd_compiler.passes.emit import emit
 from spmd_compiler.sharding.mesh import SimulatedMesh
 
@@ -84,7 +86,8 @@ def export(sizes, axes, shape, device_type):
     profile = dataclasses.replace(PROFILES["cpu"], native_collectives=True) if has_values else "h100"
     program.options = Options.parse({"profile": profile, "check_ranks": False}, "cuda")
     simulated = program.mesh = SimulatedMesh(mesh.shape, mesh.mesh_dim_names)
-    compiler.advance(program)
+    with mock.patch.object(outline, "SMALLEST_TOTAL_SAVING", math.inf):  # one graph needs no driver
+        compiler.advance(program)
 
     before, after, loss = {batch: tokens}, {}, None
     if has_values:  # one eager device in float32 gives the expected ones

@@ -22,11 +22,12 @@ def main(minutes="60"):
     end, failures = time.monotonic() + 60 * float(minutes), 0
     for count in itertools.count(1):
         loop, shape, backend = LOOPS.example(), random.choice(MESHES), random.choice(BACKENDS)
+        piece_length = random.choice([0, 0, 2, 5, 11])
         try:
-            ranks.run(shape, compare_loop, loop=loop, backend=backend)
+            ranks.run(shape, compare_loop, loop=loop, backend=backend, piece_length=piece_length)
         except (AssertionError, EOFError) as error:
             failures += 1
-            print(f"{loop} on {shape} with {backend}\n{error}\n", flush=True)
+            print(f"{loop} on {shape} with {backend}, in pieces of {piece_length}\n{error}\n", flush=True)
         if time.monotonic() > end:
             print(f"{failures} of {count} loops differ")
             return failures

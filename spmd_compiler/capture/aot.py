@@ -25,8 +25,10 @@ from spmd_compiler import compiler
 from spmd_compiler.base.options import Options
 from spmd_compiler.capture import caching, inductor
 from spmd_compiler.capture.decompositions import decompositions
+from spmd_compiler.capture.held import Place, fetch
 from spmd_compiler.capture.reading import TOKENS, Access, Trace, described_results
 from spmd_compiler.capture.results import Dependencies
+from spmd_compiler.capture.templates import CannotHold
 from spmd_compiler.ir.nodes import is_random, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
@@ -90,6 +92,7 @@ class Compilation:
 
     def __init__(self, trace: Trace, lowers: bool) -> None:
         self.lowers, self.shared, self.trace = lowers, inductor.SharedState(), trace
+        self.held = trace.held
         self.access, self.written_storages = Access([], []), set[int]()
         self.dependencies: Dependencies | None = None
         self.halves: dict[str, Program] = {}
@@ -108,7 +111,7 @@ class Compilation:
     def load(self, contents: _Contents) -> Boxed:
         self.written_storages, self.dependencies = self.trace.check(contents.access), contents.dependencies
         kernels = [inductor.restored(each, contents.phase) for each in contents.kernels]
-        return _bound(contents.executable, kernels, self.trace.mesh, self.trace.options)
+        return _with_held(_bound(contents.executable, kernels, self.trace.mesh, self.trace.options), self.held)
 
     def _read(self, module: fx.GraphModule) -> Program:
         program, _, self.access = self.trace.read(module)
@@ -119,6 +122,8 @@ class Compilation:
         return self._compile(self._read(module), "inference")
 
     def _partition(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> list[fx.GraphModule]:
+        if self.trace.held:
+            raise CannotHold
         self.trace.templates.expand(module)
         meta = module.graph.output_node().meta
         module.graph = fx_graph_cse(module.graph)
@@ -158,7 +163,7 @@ class Compilation:
 
     def _compile(self, program: Program, phase: str) -> Boxed:
         if not program.mesh.has_this_rank:
-            return without_data(compiler.advance(program, through=compare))
+            return _with_held(without_data(compiler.advance(program, through=compare)), self.held)
         executable = compiler.compile_program(program, phase, self.lowers).executable
         if executable is None:
             return without_data(program)  # it is never called
@@ -170,9 +175,19 @@ class Compilation:
             # CUDA graphs work in place on these, which they must for whatever a step writes to.
             static = [] if executable.driver else sorted({*executable.signature.weights, *executable.signature.written})
             kernels = inductor.compile_pieces(modules, static, device, phase, self.shared)
-        run = _bound(executable, kernels, program.mesh, program.options)
+        run = _with_held(_bound(executable, kernels, program.mesh, program.options), self.held)
         contents = _Contents(phase, executable._replace(pieces=[]), kernels, self.access, self.dependencies)
         return _Entry(run, contents) if self.is_cached else run
+
+
+def _with_held(function: Boxed, places: list[Place]) -> Boxed:
+    def run(args: list[Any]) -> Any:
+        args += (held := fetch(places))
+        torch.autograd.graph.increment_version(held)
+        return function(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run if places else function
 
 
 def _bound(executable: Executable, kernels: list[Boxed], mesh: Mesh, options: Options) -> Boxed:

@@ -66,6 +66,7 @@ def key_of(trace: Trace) -> str | None:
         "inputs": [(isinstance(x, DTensor) and placed(Placed.of(x)), is_weight(x), type(x)) for x in tensors],
         "shared inputs": _first_equal([storage_address(x) if x.layout is torch.strided else id(x) for x in tensors]),
         "shared fakes": _first_equal([storage_of(example(node)) for node in trace.placeholders]),
+        "held": [place.name for place in trace.held],
         "results": list(map(placed, trace.demands)),
         "annotations": [placed(ops.placed_at(index)) for node in nodes for index in _placements_in(node)],
         "sizes": (sorted(map(str, trace.symbols.hints.items())), sorted(map(str, trace.symbols.multiples.items()))),

@@ -10,7 +10,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -154,6 +154,11 @@ def with_own_cache(function: Any) -> Callable[..., Any]:
     copy = types.FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def expect_changes(x: torch.Tensor, dims: Iterable[int]) -> None:
+    """As `maybe_mark_dynamic`, which would also go through a DTensor's parts, for each of its dims."""
+    x._dynamo_weak_dynamic_indices = set(dims)
 
 
 def with_recompile_limit(limit: int) -> contextlib.AbstractContextManager:

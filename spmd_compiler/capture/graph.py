@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Mod
 
 from spmd_compiler.base.options import planned_options
-from spmd_compiler.capture import guards, inductor, links
+from spmd_compiler.capture import guards, held, inductor, links
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.aliases import separate_views
 from spmd_compiler.capture.aot import Compilation
@@ -28,6 +28,8 @@ from spmd_compiler.capture.kernels import open_kernel
 from spmd_compiler.capture.naming import place_of
 from spmd_compiler.capture.origins import Origin, example, graphs_in, origin_of
 from spmd_compiler.capture.reading import Trace
+from spmd_compiler.capture.recordings import HOLDING, restart_without, take_ledger
+from spmd_compiler.capture.templates import CannotHold
 from spmd_compiler.ir.notes import Demand, Unpinned
 from spmd_compiler.runtime.boundary import has_plain_shard
 from spmd_compiler.runtime.checksums import digest
@@ -48,7 +50,8 @@ def compile_graph(
     use_inductor: bool,
     lowers: bool = True,
 ) -> Callable[..., Any]:
-    traced_inputs = guards.take_inputs(InstructionTranslator.current_tx())
+    tx = InstructionTranslator.current_tx()
+    traced_inputs = guards.take_inputs(tx)
     if traced_inputs:
         guards.guard_global_hooks(traced_inputs[0].source)
     # Only its own ops can read a subclass.
@@ -62,8 +65,17 @@ def compile_graph(
     merged = links.merge_inputs(module, inputs)
     epilogue = separate_views(module, trace.demands)
     links.carry_writes(module)
-    compilation = Compilation(trace, lowers)
-    guards.guard_sharing(traced_inputs, merged | compilation.written_storages)
+    places = trace.held
+    try:
+        if not guards.are_apart(
+            trace.held_tensors,
+            [guards.storage_address(each.value) for each in traced_inputs if each.value.layout is torch.strided],
+        ):
+            raise CannotHold
+        compilation = Compilation(trace, lowers)
+    except CannotHold:
+        restart_without(tx, HOLDING)
+    guards.guard_sharing(traced_inputs, merged | compilation.written_storages, lambda: held.fetch(places))
     copies = [index for index, x in enumerate(inputs) if isinstance(x, CopiedView)]
     compiled, dependencies = compilation.call, compilation.dependencies
 
@@ -84,6 +96,7 @@ def trace_of(
     module: fx.GraphModule, inputs: list[Any], given: Mapping[str, Any], mode: str | None, use_inductor: bool
 ) -> Trace | None:
     """None if the graph has no DTensor."""
+    places = list(take_ledger(InstructionTranslator.current_tx().output).held)
     nodes = [node for graph in graphs_in(module) for node in graph.nodes]
     fakes = {id(x): x for node in nodes for x in pytree.tree_leaves(example(node))}.values()
     if not (dtensors := [(fake, origin) for fake in fakes if (origin := origin_of(fake))]):
@@ -98,7 +111,7 @@ def trace_of(
     where = place_of(InstructionTranslator.current_tx().f_code)
     symbols = _guard_multiples(dtensors)
     symbols.hints = _hints(where, [x for x in fakes if isinstance(x, Tensor | torch.SymInt)])
-    return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, symbols, where)
+    return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, symbols, where, places)
 
 
 def _hints(where: str, fakes: list[Any]) -> dict[sympy.Symbol, int]:

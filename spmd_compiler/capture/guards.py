@@ -34,7 +34,6 @@ def inputs_of(tx: Any) -> list[Input]:
 
 def take_inputs(tx: Any) -> list[Input]:
     """The trace may outlive the call, and must not keep its tensors alive."""
-    vars(tx.output).pop("_spmd_ledger", None)
     return vars(tx.output).pop("_spmd_inputs", [])
 
 
@@ -98,7 +97,13 @@ def storage_address(x: Tensor) -> int:
     return torch._C._storage_address(memory_of(x))
 
 
-def guard_sharing(inputs: list[Input], watched: Collection[int]) -> None:
+def are_apart(tensors: list[Tensor], addresses: list[int]) -> bool:
+    """Whether each of the tensors has a storage to itself, which is none of these."""
+    own = set(map(storage_address, tensors))
+    return len(own) == len(tensors) and own.isdisjoint(addresses)
+
+
+def guard_sharing(inputs: list[Input], watched: Collection[int], held: Callable[[], list[Tensor]]) -> None:
     """Later calls must pass the inputs that share one of these storages as this one did, and no others."""
     inputs = [each for each in inputs if each.value.layout is torch.strided]
     addresses, offsets = [0] * len(inputs), [0] * len(inputs)
@@ -125,7 +130,9 @@ def guard_sharing(inputs: list[Input], watched: Collection[int]) -> None:
 
     def SHARING_MATCH(guards: GuardBuilder, guard: Guard) -> None:
         description = ["the inputs that are written share memory as before"]
-        guards.guard_manager.root.add_epilogue_lambda_guard(lambda _: sharing() == traced, description, None)
+        guards.guard_manager.root.add_epilogue_lambda_guard(
+            lambda _: sharing() == traced and are_apart(held(), addresses), description, None
+        )
 
     traced = sharing()
     if indices:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -23,7 +23,9 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
     if optimizer.state in tx.output.side_effects:  # Dynamo has read it, and would guard on changes that it never saw
         return
     axes_of = functools.cache(functools.partial(_batch_axes, tx))
-    for real, parameter in _with_gradients(tx, traced):
+    groups = zip(_attribute(tx, traced, "param_groups").unpack_var_sequence(tx), optimizer.param_groups, strict=True)
+    trained = [(real, each.value) for group, real in groups for each in with_gradients(tx, group, real)]
+    for real, parameter in trained:
         if not optimizer.state.get(parameter):
             before, parameter.grad = parameter.grad, parameter.detach()
             try:
@@ -38,19 +40,22 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
                 optimizer.state[parameter][name] = x.to(parameter.device)
 
 
-def _with_gradients(tx: Any, traced: Any) -> Iterator[tuple[dict, torch.Tensor]]:
-    """Each parameter that has a gradient at this point of the trace, after its group."""
-    build = functools.partial(VariableTracker.build, tx)
+class Trained(NamedTuple):
+    value: torch.Tensor
+    variable: Any
+    gradient: Any
 
-    def attribute(variable: Any, name: str) -> Any:
-        return build(getattr).call_function(tx, [variable, build(name)], {})
 
-    groups = attribute(traced, "param_groups").unpack_var_sequence(tx)
-    for group, real in zip(groups, traced.value.param_groups, strict=True):
-        variables = group.getitem_const(tx, build("params")).unpack_var_sequence(tx)
-        for variable, parameter in zip(variables, real["params"], strict=True):
-            if not attribute(variable, "grad").is_python_constant():
-                yield real, parameter
+def with_gradients(tx: Any, group: Any, real: dict) -> Iterator[Trained]:
+    """Each of a group's parameters that has a gradient at this point of the trace."""
+    variables = group.getitem_const(tx, VariableTracker.build(tx, "params")).unpack_var_sequence(tx)
+    for variable, parameter in zip(variables, real["params"], strict=True):
+        if not (gradient := _attribute(tx, variable, "grad")).is_python_constant():
+            yield Trained(parameter, variable, gradient)
+
+
+def _attribute(tx: Any, variable: Any, name: str) -> Any:
+    return VariableTracker.build(tx, getattr).call_function(tx, [variable, VariableTracker.build(tx, name)], {})
 
 
 def _batch_axes(tx: Any, mesh: DeviceMesh) -> frozenset[int]:

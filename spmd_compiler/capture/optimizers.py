@@ -12,8 +12,10 @@ from torch._dynamo import variables
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables.base import ValueMutationNew, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.optim.optimizer import _get_value
 
+from spmd_compiler.capture import held
 from spmd_compiler.capture.naming import path_of
 from spmd_compiler.capture.optimizer_state import create_state
 from spmd_compiler.capture.origins import example
@@ -46,7 +48,11 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
     if isinstance(owner and owner.realize(), variables.OptimizerVariable):
         name = _method_name(function)
         if name == "_init_group" and in_optimizer(tx) and not kwargs:
-            create_state(tx, owner.realize(), len(args) - 1)
+            if not vars(tx).get("_spmd_has_state"):  # once for all groups of this step()
+                tx._spmd_has_state = True
+                create_state(tx, owner.realize(), len(args) - 1)
+            if (result := held.fill_lists(tx, owner.realize(), args[0].realize(), args[1:])) is not None:
+                return tx.push(result)
         if name in ("_init_group", "zero_grad"):
             function = variables.UserFunctionVariable(inspect.unwrap(getattr(type(owner.realize().value), name)))
             args = [owner, *args]
@@ -65,12 +71,7 @@ def _update(stock: Callable[..., Any], tx: Any, name: str, args: list, kwargs: d
         return stock(tx, update, args, kwargs)
     known: dict[Hashable, Recording | None] = {}
     for index in range(len(args[0].items)):
-        row = [
-            variables.ListVariable(
-                [x.realize() for x in each.items[index : index + 1]], mutation_type=ValueMutationNew()
-            )
-            for each in args
-        ]
+        row = [variables.ListVariable(each.items[index : index + 1], mutation_type=ValueMutationNew()) for each in args]
         _update_one(tx, update, row, kwargs, known)
         for whole, part in zip(args, row, strict=True):  # SGD puts in the buffers that it makes
             whole.items[index : index + 1] = part.items
@@ -79,14 +80,22 @@ def _update(stock: Callable[..., Any], tx: Any, name: str, args: list, kwargs: d
 
 def _update_one(tx: Any, update: Any, row: list, kwargs: dict, known: dict[Hashable, Recording | None]) -> None:
     """Only the first parameter of each kind is traced."""
-    arguments = Arguments(tx, row)
-    recording = known.get(arguments.key)
-    pairs = zip(recording.arguments.tensors, arguments.tensors, strict=True) if recording else None
-    if not (recording and pairs and recording.repeat(tx, pairs) is not None):
-        recorder = Recorder(tx)
-        result = update.call_function(tx, row, kwargs)
-        if arguments.key not in known:
-            known[arguments.key] = recorder.finish(row, result)
+    items = [(x, held.unread_state(tx, x)) for each in row for x in each.items]
+    kinds = tuple(None if state is None else held.kind_of_state(state) for _, state in items)
+    key = kinds, Arguments(tx, [x.realize() for x, state in items if state is None]).key
+    if recording := known.get(key):
+        tensors = [
+            x if state is None else held.hold(tx, state) for x, state in items if state is not None or x.is_tensor()
+        ]
+        if recording.repeat(tx, zip(recording.arguments.tensors, tensors, strict=True)) is not None:
+            return
+    for each in row:
+        each.items[:] = [x.realize() for x in each.items]
+    recorder = Recorder(tx)
+    result = update.call_function(tx, row, kwargs)
+    if key not in known:
+        states = [example(x.as_proxy().node) for x, state in items if state is not None]
+        known[key] = None if free_symbols(states) else recorder.finish(row, result)
 
 
 def _update_unless_overflowed(update: Any, *lists: list, grad_scale: Any, found_inf: Any, **kwargs: Any) -> None:

@@ -15,8 +15,9 @@ from torch.utils import _pytree as pytree
 from spmd_compiler.base.options import Options
 from spmd_compiler.capture.decompositions import decompositions
 from spmd_compiler.capture.guards import check_writes, shared_storage
+from spmd_compiler.capture.held import Place, fetch
 from spmd_compiler.capture.naming import path_of
-from spmd_compiler.capture.templates import Templates
+from spmd_compiler.capture.templates import HeldInput, Templates
 from spmd_compiler.ir.nodes import is_tensor, mark_for_recompute
 from spmd_compiler.ir.notes import Demand, Follows, Notes, Unpinned
 from spmd_compiler.ir.program import Program
@@ -57,9 +58,11 @@ class Trace:
     options: Options
     symbols: Symbols
     where: str
+    held: list[Place]
 
     def __post_init__(self) -> None:
         self.placeholders = self.module.graph.find_nodes(op="placeholder")
+        self.held_tensors = fetch(self.held)
         self.templates = Templates(decompositions())
 
     def read(self, module: fx.GraphModule) -> Captured:
@@ -105,6 +108,8 @@ class Trace:
 
     def _argument(self, description: Any) -> tuple[str, Any]:
         """The name and the value of an input."""
+        if isinstance(description, HeldInput):
+            return self.held[description.number].name, self.held_tensors[description.number]
         if isinstance(description, descriptors.ParamAOTInput | descriptors.BufferAOTInput):
             return description.target, operator.attrgetter(description.target)(self.module)
         if isinstance(description, descriptors.ViewBaseAOTInput | descriptors.SyntheticBaseAOTInput):

@@ -7,7 +7,7 @@ since. Whatever is in doubt is traced as usual.
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -21,10 +21,12 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.capture.origins import LocalShard, example, origin_of, tag_of
-from spmd_compiler.capture.templates import Sketch, repeated
+from spmd_compiler.capture.templates import Held, Sketch, repeated
 
 type Variable = Any
 type Attributes = dict[tuple[Variable, str], Variable]
+
+REPEATING, HOLDING = "_spmd_no_repeats", "_spmd_no_held_state"  # shortcuts that a trace may have to do without
 
 _BEYOND_THE_VALUE = {"grad", "_grad", "grad_fn", "is_leaf", "retain_grad", "retains_grad", "_base", "_version"}
 
@@ -35,12 +37,19 @@ class Ledger:
 
     built: dict[Source, Variable] = dataclasses.field(default_factory=dict)
     mutated: list[Variable] = dataclasses.field(default_factory=list)  # containers and iterators, on each change
+    places: dict[int, Any] = dataclasses.field(default_factory=dict)  # of optimizer state, by the tensor's identity
+    held: dict[Any, int] = dataclasses.field(default_factory=dict)  # those that go around the trace, with their numbers
     unrepeatable: int = 0  # counts what only tracing can do
     known: dict[Hashable, list[Any]] = dataclasses.field(default_factory=dict)  # recordings, or None for a failure
 
 
 def ledger_of(output: Any) -> Ledger:
     return vars(output).get("_spmd_ledger") or vars(output).setdefault("_spmd_ledger", Ledger())
+
+
+def take_ledger(output: Any) -> Ledger:
+    """The trace may outlive the call, and must not keep its tensors alive."""
+    return vars(output).pop("_spmd_ledger", Ledger())
 
 
 def note_source(stock: Callable[..., Any], builder: Any, value: Any) -> Variable:
@@ -60,19 +69,23 @@ def note_attribute(tx: Any, name: str) -> None:
         ledger_of(tx.output).unrepeatable += 1
 
 
-def may_repeat(tx: Any) -> bool:
+def may_repeat(tx: Any, shortcut: str = REPEATING) -> bool:
     is_transformed = torch._C._functorch.peek_interpreter_stack() or torch.autograd.forward_ad._current_level >= 0
     is_plain = tx.output.current_tracer is tx.output.root_tracer and not is_transformed
-    return is_plain and not hasattr(tx.output.root_tx.speculation_log, "_spmd_in_full")
+    return is_plain and vars(tx.output.root_tx.speculation_log).keys().isdisjoint([REPEATING, shortcut])
 
 
 def require_full_trace(tx: Any) -> None:
     """For what must see every op: second derivatives, and the placements that eager DTensor would give."""
     if tx.output.graph.find_nodes(op="call_function", target=repeated):
-        log = tx.output.root_tx.speculation_log
-        log.clear()
-        log._spmd_in_full = True
-        raise exc.TensorifyScalarRestartAnalysis  # the one restart that a backend too may ask for
+        restart_without(tx, REPEATING)
+
+
+def restart_without(tx: Any, shortcut: str) -> NoReturn:
+    log = tx.output.root_tx.speculation_log  # which alone outlives the restart
+    log.clear()
+    setattr(log, shortcut, True)
+    raise exc.TensorifyScalarRestartAnalysis  # the one restart that a backend too may ask for
 
 
 def kind_of(x: Variable) -> Hashable:
@@ -130,19 +143,21 @@ class Recording:
         is_same = _visible(_attributes(tx), self.watched) == self.attributes
         return is_same and not any(_is_visible(x, self.watched) for x in mutated)
 
-    def repeat(self, tx: Any, pairs: Iterable[tuple[Variable, Variable]]) -> Variable | None:
+    def repeat(self, tx: Any, pairs: Iterable[tuple[Variable, Variable | Held]]) -> Variable | None:
         """Each pair has a tensor of the recorded call, and what takes its place. None if they alias in other ways."""
-        pairs = [(old.as_proxy().node, new) for old, new in pairs]
-        replaced, identities = dict(pairs), {(id(example(old)), id(example(new.as_proxy().node))) for old, new in pairs}
+        replaced, identities = {}, set()
+        for old, new in pairs:
+            replaced[old.as_proxy().node] = new
+            identity = new if type(new) is tuple else id(example(new.as_proxy().node))
+            identities.add((id(example(old.as_proxy().node)), identity))
         if any(len(set(side)) < len(identities) for side in zip(*identities, strict=True)):
             return None
-        nodes = [replaced[node].as_proxy().node if node in replaced else node for node in self.inputs]
         body = tx.output.create_proxy("get_attr", self.body, (), {})
-        call = tx.output.create_proxy(
-            "call_function", repeated, (body, *(fx.Proxy(node, body.tracer) for node in nodes)), {}
-        )
+        given = {node: new if type(new) is tuple else new.as_proxy() for node, new in replaced.items()}
+        inputs = [given[node] if node in given else fx.Proxy(node, body.tracer) for node in self.inputs]
+        call = tx.output.create_proxy("call_function", repeated, (body, *inputs), {})
         with tx.fake_mode:
-            fakes = self.sketch.call(list(map(example, nodes)))
+            fakes = self.sketch.call(list(map(example, call.node.args[1:])))
         made = wrap_fx_proxy(tx, call, fakes).items
         for fake, like in zip(fakes, self.sketch.results, strict=True):
             tag_of(fake).mesh = tag_of(like).mesh

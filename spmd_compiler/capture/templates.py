@@ -18,9 +18,15 @@ from spmd_compiler.capture.origins import storage_of
 from spmd_compiler.ir.program import Decompositions
 
 _library = torch.library.Library("spmd", "FRAGMENT")
-_library.define("repeat(int template, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")  # the last result is a token
+_library.define(
+    "repeat(int template, Tensor[] tensors, SymInt[] sizes, int[] held) -> Tensor[]"
+)  # the last result is a token
 _library.define("repeat_backward(int template, Tensor token, Tensor gradient) -> Tensor[]")
 _forward, _backward = torch.ops.spmd.repeat.default, torch.ops.spmd.repeat_backward.default
+
+fx.node.has_side_effect(_forward)  # on what is held
+
+type Held = tuple[int]  # in place of an input that goes around AOTAutograd: its number
 
 _INHERITED = ("autograd_backward", "partitioner_tag")
 
@@ -30,7 +36,23 @@ def repeated(body: fx.GraphModule, *inputs: Any) -> Sequence[Tensor]:
     """The target of a node in Dynamo's graph. It means `body(*inputs)`."""
     templates = _current.get()
     template = templates and templates.find(body, inputs)
+    if not template and any(map(_is_held, inputs)):
+        raise CannotHold
     return template.call(inputs) if template else _interpret(body, inputs)
+
+
+class CannotHold(Exception):
+    """The state must be among the trace's inputs after all."""
+
+
+class HeldInput(NamedTuple):
+    """The description of an input that was added after AOTAutograd."""
+
+    number: int
+
+
+def _is_held(x: Any) -> bool:
+    return type(x) is tuple
 
 
 def _interpret(body: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -95,7 +117,7 @@ class Sketch:
         return Sketch(traced, next(iter(trained), None), gradients, [i for i in tensors if inputs[i]._version])
 
     def call(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        torch.autograd.graph.increment_version([inputs[index] for index in self.written])
+        torch.autograd.graph.increment_version([inputs[i] for i in self.written if not _is_held(inputs[i])])
         return self.results_of(inputs)
 
     def results_of(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -131,14 +153,20 @@ class _Template(Sketch):
 
     def call(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         results = self.results_of(inputs)
-        count = len(results) - len(self.written)
-        for index, value in zip(self.written, results[count:], strict=True):
-            _write(inputs[index], value)
+        count = len(self.results) - len(self.written)
+        written = [inputs[index] for index in self.written if not _is_held(inputs[index])]
+        for x, value in zip(written, results[count:], strict=True):
+            _write(x, value)
         return results[:count]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        tensors, sizes = [x for x in inputs if isinstance(x, Tensor)], [x for x in inputs if not isinstance(x, Tensor)]
-        return _forward(self.number, tensors, sizes)
+        tensors, sizes = ([x for x in inputs if isinstance(x, kind)] for kind in (Tensor, torch.SymInt | int))
+        return _forward(self.number, tensors, sizes, [x[0] if _is_held(x) else -1 for x in inputs])
+
+    def passing(self, held: list[int]) -> list[int]:
+        """The results that pass through AOTAutograd. `held` has -1 for each input that does."""
+        count = len(self.results) - len(self.written)
+        return [*range(count), *(count + at for at, index in enumerate(self.written) if held[index] < 0)]
 
     def backward(self, token: Any, gradient: Tensor) -> list[Tensor]:
         return _backward(self.number, token, gradient)
@@ -179,6 +207,8 @@ class Templates:
     def _trace(self, body: fx.GraphModule, inputs: Sequence[Any]) -> _Template | None:
         sketches: list[Sketch] = []
         with suspend_functionalization(), disable_functional_mode(), disable_proxy_modes_tracing():
+            first = [node.meta["example_value"] for node in body.graph.find_nodes(op="placeholder")]
+            inputs = [like if _is_held(x) else x for x, like in zip(inputs, first, strict=True)]
             fakes = [_detached(_like(x), x) if isinstance(x, Tensor) else x for x in inputs]
             try:
                 with fx.traceback.preserve_node_meta():
@@ -191,10 +221,18 @@ class Templates:
         return template
 
     def expand(self, module: fx.GraphModule) -> None:
-        graph = module.graph
-        for call in graph.find_nodes(op="call_function", target=_forward):
-            _Expansion(module, self.by_number[call.args[0]], call).run()
-        if self.by_number:
+        """What is held becomes further inputs, in the order of their numbers."""
+        graph, latest = module.graph, dict[int, tuple[fx.Node, fx.Node]]()
+        calls = graph.find_nodes(op="call_function", target=_forward)
+        for call in calls:
+            _Expansion(module, self.by_number[call.args[0]], call, latest).run()
+        first_op = next(node for node in graph.nodes if node.op != "placeholder")
+        for _, (node, value) in sorted(latest.items()):
+            first_op.prepend(node)
+            if value is not node:
+                with graph.inserting_before(graph.output_node()):
+                    graph.call_function(torch.ops.aten.copy_.default, (node, value)).meta["val"] = node.meta["val"]
+        if calls:
             graph.eliminate_dead_code()
 
 
@@ -222,22 +260,37 @@ class _Expansion(NamedTuple):
     module: fx.GraphModule
     template: _Template
     call: fx.Node
+    latest: dict[int, tuple[fx.Node, fx.Node]]  # for what is held: its input, and its value so far
 
     def run(self) -> None:
-        source, (_, tensors, sizes) = self.template.module.graph, self.call.args
-        results, incoming, gradients = source.output_node().args[0]
-        inputs = sorted(source.find_nodes(op="placeholder"), key=lambda x: not isinstance(x.meta["val"], Tensor))
-        copies = dict(zip(inputs, [*tensors, *sizes], strict=True))
+        source, (_, tensors, sizes, held) = self.template.module.graph, self.call.args
+        made, incoming, gradients = source.output_node().args[0]
+        tensors, sizes, copies = iter(tensors), iter(sizes), dict[fx.Node, Any]()
+        for node, number in zip(source.find_nodes(op="placeholder"), held, strict=True):
+            given = tensors if isinstance(node.meta["val"], Tensor) else sizes
+            copies[node] = next(given) if number < 0 else self._held(number, node)
+        results = [made[index] for index in self.template.passing(held)]
         nodes = [node for node in source.nodes if node.op not in ("placeholder", "output")]
         turn = len(nodes) if incoming is None else nodes.index(incoming)
         tokens = [user for user in self.call.users if user.args[1] == len(results)]
         self._insert(self.call, nodes[:turn], copies, results)
+        for index, value in zip(reversed(self.template.written), reversed(made), strict=False):
+            if held[index] >= 0:
+                self.latest[held[index]] = self.latest[held[index]][0], copies[value]
         for token in tokens:
             for call in list(token.users):
                 self._insert(call, nodes[turn + 1 :], copies | {incoming: call.args[2]}, gradients)
                 self.module.graph.erase_node(call)
             self.module.graph.erase_node(token)
         self.module.graph.erase_node(self.call)
+
+    def _held(self, number: int, like: fx.Node) -> fx.Node:
+        if number not in self.latest:
+            with self.module.graph.inserting_before():
+                node = self.module.graph.placeholder(f"held_{number}")
+            node.meta = {"val": like.meta["val"], "desc": HeldInput(number)}
+            self.latest[number] = node, node
+        return self.latest[number][1]
 
     def _insert(self, call: fx.Node, nodes: list[fx.Node], copies: dict[fx.Node, Any], results: list[fx.Node]) -> None:
         graph, inherited = call.graph, {key: call.meta[key] for key in _INHERITED if key in call.meta}
@@ -276,8 +329,9 @@ def _numbered(number: int) -> _Template:
     return templates.by_number[number]
 
 
-def _fake_forward(number: int, tensors: list[Tensor], _: Any) -> list[Tensor]:
-    return [*map(_like, _numbered(number).results), tensors[0].new_empty(0)]
+def _fake_forward(number: int, tensors: list[Tensor], _: Any, held: list[int]) -> list[Tensor]:
+    template = _numbered(number)
+    return [*(_like(template.results[index]) for index in template.passing(held)), tensors[0].new_empty(0)]
 
 
 torch.library.register_fake(_forward, _fake_forward)

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.runtime.agreement import first_ranks_generator
 from spmd_compiler.sharding.mesh import Mesh
-lazy from spmd_compiler.capture.fragments import with_own_cache, with_recompile_limit
+lazy from spmd_compiler.capture.fragments import expect_changes, with_own_cache, with_recompile_limit
 
 MOST_GRAPHS = 64  # prompts and later tokens, for each kind of cache, with sizes of 1 apart from the others
+_TOKENS = [f"{side}{name}" for side in ("", "decoder_") for name in ("input_ids", "attention_mask", "position_ids")]
 
 _compiled: weakref.WeakKeyDictionary[nn.Module, dict[str, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 
@@ -48,15 +50,38 @@ def generate(
 def _outside_compiled_code(compiled: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
     """An encoder is called by `generate`, but may also be called from inside the model's own graph."""
     stock = module.forward
-    return functools.wraps(stock)(lambda *a, **k: (stock if torch.compiler.is_compiling() else compiled)(*a, **k))
+
+    @functools.wraps(stock)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return stock(*args, **kwargs)
+        _mark_rows_and_lengths(
+            [args, kwargs.get("encoder_outputs"), *map(kwargs.get, _TOKENS)], kwargs.get("past_key_values")
+        )
+        return compiled(*args, **kwargs)
+
+    return forward
+
+
+def _mark_rows_and_lengths(inputs: Any, cache: Any) -> None:
+    """They are symbolic from the first call on, so that other prompts compile nothing."""
+    cached = [getattr(layer, name, None) for layer in _layers_of(cache) for name in ("keys", "values")]
+    for x in (*pytree.tree_leaves(inputs), *cached):
+        if isinstance(x, Tensor) and x.ndim:
+            is_mask = x.ndim == 4 and x.shape[1] == 1 and not any(x is each for each in cached)
+            expect_changes(x, (0, 2, 3) if is_mask else (0, 2) if x.ndim == 4 else range(min(x.ndim, 2)))
+
+
+def _layers_of(cache: Any) -> list[Any]:
+    parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
+    return [layer for part in parts for layer in getattr(part, "layers", ())]
 
 
 def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The cache stays distributed. All else comes back whole, since the search for tokens runs on plain tensors."""
     output = forward(*args, **kwargs)
-    anchor, cache = output[0], output.get("past_key_values")
-    parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
-    for layer in (layer for part in parts for layer in getattr(part, "layers", ())):
+    anchor = output[0]
+    for layer in _layers_of(output.get("past_key_values")):
         keys = getattr(layer, "keys", None)
         stays_in_place = isinstance(keys, DTensor) and layer.is_compileable
         if isinstance(keys, Tensor) and keys.ndim == 4 and not stays_in_place:
