@@ -4,6 +4,7 @@ Repeats are found in the sequence of the nodes, so layers, parameters and micro-
 the pieces exactly, so a poor cut costs time and never a value.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from spmd_compiler.ir.nodes import is_getitem, is_input_write, is_tensor, operan
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import awaited_by
 from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
+from spmd_compiler.sharding import ops
 
 SHORTEST_PERIOD = 24  # nodes. Calling a shorter piece would cost too much beside its work.
 SMALLEST_SAVING = 120  # nodes, for one run
@@ -26,12 +28,13 @@ UNCUTTABLE = 1 << 60  # bytes, for what is not a tensor
 
 
 def outline(program: Program) -> None:
-    if len(program.graph.nodes) < SMALLEST_TOTAL_SAVING or not can_be_cut(program):
+    seams = program.graph.find_nodes(op="call_function", target=ops.seam)  # where a planned layer stands for many
+    if not (seams or len(program.graph.nodes) >= SMALLEST_TOTAL_SAVING) or not can_be_cut(program):
         return
     nodes = _in_order(program.graph)
     cutter = _Cutter(program, nodes)
-    cuts = sorted({0, *cutter.cuts(0, len(nodes)), len(nodes)})
-    if cutter.saving >= SMALLEST_TOTAL_SAVING:
+    cuts = sorted({0, *(map(cutter.position.__getitem__, seams) if seams else cutter.cuts(0, len(nodes))), len(nodes)})
+    if seams or cutter.saving >= SMALLEST_TOTAL_SAVING:
         form_pieces(program, [nodes[start:stop] for start, stop in itertools.pairwise(cuts)])
 
 
@@ -62,8 +65,11 @@ def _is_cheap(node: fx.Node) -> bool:
 class _Cutter:
     def __init__(self, program: Program, nodes: list[fx.Node]) -> None:
         self.program, self.nodes, self.saving = program, nodes, 0
-        self.items = list(map(Likeness(program).of, nodes))
         self.position = {node: index for index, node in enumerate(nodes)}
+
+    @functools.cached_property
+    def items(self) -> list[int]:
+        return list(map(Likeness(self.program).of, self.nodes))
 
     def cuts(self, start: int, stop: int) -> Iterator[int]:
         run = best_run(self.items[start:stop], SHORTEST_PERIOD)

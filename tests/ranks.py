@@ -19,7 +19,7 @@ NAMES = ("dp", "tp", "cp")
 SECONDS = 300
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor"])
+_context.set_forkserver_preload(["spmd_compiler.backend", "transformers.models.llama.modeling_llama", "pytest"])
 _pools = {}
 
 

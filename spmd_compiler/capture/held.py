@@ -5,7 +5,7 @@ It is three quarters of a step's inputs, and each would cost them milliseconds. 
 
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from spmd_compiler.runtime.boundary import has_plain_shard
 class Place(NamedTuple):
     """Where an optimizer keeps a tensor."""
 
-    optimizer: weakref.ref
+    optimizer: Callable[[], Any]  # a weak reference
     position: int  # of its parameter, in the optimizer's state
     key: str
     name: str
@@ -83,7 +83,7 @@ def hold(tx: Any, x: Tensor) -> tuple[int]:
     return (ledger.held.setdefault(ledger.places[id(x)], len(ledger.held)),)
 
 
-def kind_of_state(x: Any) -> Hashable:
+def kind_of_state(x: Any) -> Any:
     if type(x) is DTensor:
         return x._spec, x.requires_grad, has_plain_shard(x)
     return (type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else type(x)

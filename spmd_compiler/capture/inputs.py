@@ -21,7 +21,7 @@ def wrap_tensor(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any
         guards.require(builder.source, lambda x: type(x) is CopiedView and x.can_be_replayed() == replays, "is a view")
         if replays and not builder.tx.output.should_exit:  # by then it is only passed on, and nothing can be inlined
             return _view_of_base(builder, x)
-    slots.share_changes(builder.tx.output.root_tx, builder.source, x)
+    slots.share_changes(builder.tx, builder.source, x)
     variable = guards.wrap_dtensor(stock, builder, x) if isinstance(x, DTensor) else stock(builder, x)
     guards.inputs_of(builder.tx).append(guards.Input(builder.source, x, variable))
     backward.record_leaf(builder, x, variable)

@@ -6,7 +6,7 @@ since. Whatever is in doubt is traced as usual.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +21,7 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.capture.origins import LocalShard, example, origin_of, tag_of
-from spmd_compiler.capture.templates import Held, Sketch, repeated
+from spmd_compiler.capture.templates import Sketch, repeated
 
 type Variable = Any
 type Attributes = dict[tuple[Variable, str], Variable]
@@ -40,7 +40,7 @@ class Ledger:
     places: dict[int, Any] = dataclasses.field(default_factory=dict)  # of optimizer state, by the tensor's identity
     held: dict[Any, int] = dataclasses.field(default_factory=dict)  # those that go around the trace, with their numbers
     unrepeatable: int = 0  # counts what only tracing can do
-    known: dict[Hashable, list[Any]] = dataclasses.field(default_factory=dict)  # recordings, or None for a failure
+    known: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)  # recordings, or None for a failure
 
 
 def ledger_of(output: Any) -> Ledger:
@@ -88,7 +88,7 @@ def restart_without(tx: Any, shortcut: str) -> NoReturn:
     raise exc.TensorifyScalarRestartAnalysis  # the one restart that a backend too may ask for
 
 
-def kind_of(x: Variable) -> Hashable:
+def kind_of(x: Variable) -> Any:
     """All that a repeatable call can find out about a tensor."""
     fake = example(x.as_proxy().node)
     origin = origin_of(fake)
@@ -108,7 +108,7 @@ class Arguments:
         state = _autocast_state(), tuple(_cur_sdpa_kernel_backends(with_priority=True)), torch.get_default_dtype()
         self.key = self._key(given), modes, switches, state
 
-    def _key(self, x: Any) -> Hashable:
+    def _key(self, x: Any) -> Any:
         if isinstance(x, variables.LazyVariableTracker) and not x.is_realized():
             return x.source
         x = x.unwrap() if isinstance(x, VariableTracker) else x
@@ -143,8 +143,8 @@ class Recording:
         is_same = _visible(_attributes(tx), self.watched) == self.attributes
         return is_same and not any(_is_visible(x, self.watched) for x in mutated)
 
-    def repeat(self, tx: Any, pairs: Iterable[tuple[Variable, Variable | Held]]) -> Variable | None:
-        """Each pair has a tensor of the recorded call, and what takes its place. None if they alias in other ways."""
+    def repeat(self, tx: Any, pairs: Iterable[tuple[Variable, Any]]) -> Variable | None:
+        """Each pair has a recorded tensor, and the tensor or `Held` in its place. None if they alias in other ways."""
         replaced, identities = {}, set()
         for old, new in pairs:
             replaced[old.as_proxy().node] = new
@@ -211,7 +211,7 @@ class Recorder:
             return None
         if not (sketch := Sketch.of(tx.fake_mode, body, fakes, list(map(example, results)))):
             return None
-        stack = next((node.meta["nn_module_stack"] for node in nodes if "nn_module_stack" in node.meta), {})
+        stack: dict = next((node.meta["nn_module_stack"] for node in nodes if "nn_module_stack" in node.meta), {})
         body.meta["path"] = next(itertools.islice(stack.values(), len(tx.nn_module_stack), None), ("",))[0]
         name = tx.output.install_subgraph("repeated", body)
         return Recording(

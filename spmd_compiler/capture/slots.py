@@ -13,7 +13,7 @@ from spmd_compiler.capture.recordings import ledger_of
 
 
 def share_changes(tx: Any, source: Source, x: Tensor) -> None:
-    known = pgo.get_code_state()[pgo.CodeId.make(tx.f_code)].automatic_dynamic
+    known = pgo.get_code_state()[pgo.CodeId.make(tx.f_code, tx.closure)].automatic_dynamic
     sizes = known[source.name].size if source.name in known else None
     if not isinstance(sizes, tuple) or not (slot := _slot_of(source)):
         return

@@ -19,6 +19,7 @@ from spmd_compiler.ir.nodes import (
     is_view,
     sent_value,
     start_bucket,
+    travels,
 )
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of
 from spmd_compiler.ir.program import Program
@@ -166,7 +167,10 @@ def _kind(node: fx.Node) -> str:
 
 
 def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]) -> list[_Buffer]:
-    """Where one layer stands for many: what the others have saved, or else the gradients that they have left."""
+    """Where one layer stands for many: what the others have saved, or else the gradients that they have left.
+
+    A neighbour's weights or gradients are also in flight while it runs.
+    """
     seams: dict[Any, list[int]] = collections.defaultdict(list)
     turns: dict[Any, list[int]] = collections.defaultdict(list)
     for position, node in enumerate(nodes):
@@ -182,6 +186,9 @@ def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]
         ]
         others = Notes(nodes[turn[0]]).repeats - 1
         gradients = others * sum(local_bytes(program, x) for x in trained.values() if Notes(x).layer == layer)
+        buckets = [b for b in buffers if b.kind == IN_FLIGHT and any(Notes(x).layer == layer for x in b.node.users)]
+        if neighbours := max((b.size for b in buckets if any(map(travels, b.node.users))), default=0):
+            extra.append(_Buffer(neighbours, IN_FLIGHT, seams[layer][0], turn[-1], nodes[turn[0]]))
         switches, previous = [], -1
         for start, end in itertools.batched(seams[layer], 2, strict=True):  # a step may call the layer several times
             kept = [b for b in own if previous < b.first <= end and any(end < p <= b.last for p in turn)]

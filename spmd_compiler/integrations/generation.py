@@ -55,9 +55,7 @@ def _outside_compiled_code(compiled: Callable[..., Any], module: nn.Module) -> C
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return stock(*args, **kwargs)
-        _mark_rows_and_lengths(
-            [args, kwargs.get("encoder_outputs"), *map(kwargs.get, _TOKENS)], kwargs.get("past_key_values")
-        )
+        _mark_rows_and_lengths([args, kwargs.get("encoder_outputs"), *map(kwargs.get, _TOKENS)], _cache_in(kwargs))
         return compiled(*args, **kwargs)
 
     return forward
@@ -72,6 +70,10 @@ def _mark_rows_and_lengths(inputs: Any, cache: Any) -> None:
             expect_changes(x, (0, 2, 3) if is_mask else (0, 2) if x.ndim == 4 else range(min(x.ndim, 2)))
 
 
+def _cache_in(named: Mapping[str, Any]) -> Any:
+    return named["cache"] if "cache" in named else named.get("past_key_values")
+
+
 def _layers_of(cache: Any) -> list[Any]:
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if hasattr(cache, "is_updated") else [cache]
     return [layer for part in parts for layer in getattr(part, "layers", ())]
@@ -81,11 +83,11 @@ def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The cache stays distributed. All else comes back whole, since the search for tokens runs on plain tensors."""
     output = forward(*args, **kwargs)
     anchor = output[0]
-    for layer in _layers_of(output.get("past_key_values")):
+    for layer in _layers_of(_cache_in(output)):
         keys = getattr(layer, "keys", None)
         stays_in_place = isinstance(keys, DTensor) and layer.is_compileable
         if isinstance(keys, Tensor) and keys.ndim == 4 and not stays_in_place:
-            layer.keys, layer.values = _by_heads(keys, anchor), _by_heads(layer.values, anchor)
+            layer.keys, layer.values = (_by_heads(x.contiguous(), anchor) for x in (keys, layer.values))
     return type(output)(**{name: _whole(value) for name, value in output.items()})
 
 

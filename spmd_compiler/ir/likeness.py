@@ -76,14 +76,14 @@ class Run(NamedTuple):
 
 
 def best_run(items: Sequence[int], shortest_period: int) -> Run | None:
-    """The run of which most need not be compiled. An item that occurs once in a period gives the period away."""
-    last: dict[int, int] = {}
+    """The run of which most need not be compiled. A phrase that occurs once in a period gives the period away."""
+    last: dict[tuple[int, ...], int] = {}
     distances: collections.Counter[int] = collections.Counter()
-    for position, item in enumerate(items):
-        if item in last:
-            distance = position - last[item]
+    for position in range(len(items)):
+        if (phrase := tuple(items[position : position + shortest_period])) in last:
+            distance = position - last[phrase]
             distances[distance * -(-shortest_period // distance)] += 1
-        last[item] = position
+        last[phrase] = position
     sequence = np.array(items)
     periods = [period for period, _ in distances.most_common(MOST_PERIODS) if 2 * period <= len(items)]
     runs = (run for period in periods for run in _runs(sequence, period))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import inspect
 import sysconfig
@@ -97,7 +98,7 @@ class Holdings:
                 parts = [(name, value.__wrapped__)]
             case types.FunctionType() if not value.__code__.co_filename.startswith(_INSTALLED):
                 words = _words(value)
-                parts = [(key, value.__globals__.get(key)) for key in sorted(words)]
+                parts = [(key, value.__globals__.get(key)) for key in sorted(_globals_of(value.__code__))]
                 parts += inspect.getclosurevars(value).nonlocals.items()
             case types.FunctionType() | types.ModuleType() | torch.optim.Optimizer():
                 pass
@@ -114,6 +115,11 @@ def _words(function: Any) -> frozenset[str]:
 
     code = getattr(inspect.unwrap(function), "__code__", None)
     return frozenset(of(code) if code and not code.co_filename.startswith(_INSTALLED) else ())
+
+
+def _globals_of(code: types.CodeType) -> set[str]:
+    inner = (_globals_of(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}.union(*inner)
 
 
 def stand_in(x: Tensor, mesh: DeviceMesh) -> DTensor:
