@@ -13,11 +13,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from spmd_compiler.cost.memory import local_bytes
+from spmd_compiler.cost.memory import bucketed_bytes, local_bytes
 from spmd_compiler.ir.likeness import Likeness, Run, best_run
-from spmd_compiler.ir.nodes import is_getitem, is_input_write, is_tensor, operands
+from spmd_compiler.ir.nodes import communicates, is_getitem, is_input_write, is_tensor, operands
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.roles import awaited_by
+from spmd_compiler.ir.roles import awaited_by, prefetchable
 from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
 from spmd_compiler.sharding import ops
 
@@ -35,7 +35,27 @@ def outline(program: Program) -> None:
     cutter = _Cutter(program, nodes)
     cuts = sorted({0, *(map(cutter.position.__getitem__, seams) if seams else cutter.cuts(0, len(nodes))), len(nodes)})
     if seams or cutter.saving >= SMALLEST_TOTAL_SAVING:
-        form_pieces(program, [nodes[start:stop] for start, stop in itertools.pairwise(cuts)])
+        urgent, ahead = awaited_by(program.graph), set(prefetchable(program.graph))
+        sizes = {x: bucketed_bytes(program, x) for x in filter(communicates, nodes) if x in ahead or x not in urgent}
+        blocks = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
+        limit = program.options.profile.bucket_bytes
+        form_pieces(program, [part for block in blocks for part in _by_buckets(block, sizes, ahead, limit)])
+
+
+def _by_buckets(
+    block: list[fx.Node], sizes: dict[fx.Node, int], ahead: set[fx.Node], limit: int
+) -> Iterator[list[fx.Node]]:
+    """Divides a layer whose weights or gradients fill several buckets, so that it need not hold them all at once."""
+    start, held = 0, 0
+    for at, node in enumerate(block):
+        if node in ahead and held >= limit:
+            yield block[start:at]
+            start, held = at, 0
+        held += sizes.get(node, 0)
+        if node in sizes and node not in ahead and held >= limit:
+            yield block[start : at + 1]
+            start, held = at + 1, 0
+    yield block[start:]
 
 
 def _in_order(graph: fx.Graph) -> list[fx.Node]:

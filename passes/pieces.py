@@ -122,7 +122,8 @@ class _Former:
         return all(self.piece.get(reader) == self.piece[node] for reader in readers_of(node))
 
     def place_writes(self) -> None:
-        writes = list(filter(is_input_write, self.graph.nodes))
+        position = {node: index for index, node in enumerate(self.piece)}  # not the inputs' order, which is arbitrary
+        writes = sorted(filter(is_input_write, self.graph.nodes), key=lambda write: position.get(write.args[1], -1))
         chains: dict[Piece, dict[fx.Node, fx.Node]] = collections.defaultdict(dict)
         for write in writes:
             destination, value = write.args[:2]

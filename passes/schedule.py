@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.cost.memory import bucketed_bytes
 from spmd_compiler.ir.nodes import (
     communicates,
     is_backward,
@@ -84,9 +85,7 @@ class _Facts:
     def task_of(self, node: fx.Node) -> _Task:
         if not communicates(node):
             return _Task([node], is_heavy(node), is_ordered(node), is_input_write(node))
-        tensor, step = self.program.type_of(node), step_of(node)
-        size = max(self.cost.local_bytes(tensor, layout) for layout in (step.source, step.target))
-        return _Task([node], channel=channel_of(self.program, node), size=size)
+        return _Task([node], channel=channel_of(self.program, node), size=bucketed_bytes(self.program, node))
 
     def tasks_of(self, nodes: list[fx.Node]) -> list[_Task]:
         tasks = {node: self.task_of(node) for node in nodes}
@@ -116,7 +115,7 @@ class _Facts:
         """A large sum that the update or backward reads. Fused into that, it would keep all its terms alive."""
         reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
         is_read_late = node not in self.urgent or (self.has_backward and not is_backward(node))
-        return reduces and is_read_late and size > SMALLEST_STORED
+        return reduces and (travels(node) or (is_read_late and size > SMALLEST_STORED))
 
 
 def _connect(task: _Task, needs: Iterable[_Task | None]) -> None:
@@ -218,8 +217,8 @@ class _Scheduler:
             self.early.add(starting)
         self.order.append(starting)
         for index, (task, node) in enumerate(zip(members, nodes, strict=True)):
-            node.target, node.args = wait_for, (start, index)
             Notes(node).stored = self.facts.is_kept_long(node, task.size)
+            node.target, node.args = wait_for, (start, index)
             self.in_flight[task] = members
         return members
 

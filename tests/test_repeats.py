@@ -289,10 +289,12 @@ def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
             optimizer.step()
             optimizer.zero_grad()
 
-        (graph,) = plans_of(step, ({key: spread(x, mesh, Shard(0)) for key, x in inputs().items()},), {}, {})
+        (graph,) = plans_of(
+            step, ({key: spread(x.repeat(256, 1), mesh, Shard(0)) for key, x in inputs().items()},), {}, {}
+        )
         return len(emit(graph.program).pieces)
 
-    assert pieces(8) <= pieces(6)
+    assert pieces(8) <= pieces(5 if name == "mixtral" else 6)
 
 
 @loop_test(2, 2)

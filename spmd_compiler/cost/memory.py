@@ -19,7 +19,6 @@ from spmd_compiler.ir.nodes import (
     is_view,
     sent_value,
     start_bucket,
-    travels,
 )
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of
 from spmd_compiler.ir.program import Program
@@ -61,6 +60,12 @@ def usage_by_node(program: Program) -> list[Usage]:
 
 def local_bytes(program: Program, node: fx.Node) -> int:
     return cost_model(program).local_bytes(program.type_of(node), program.layout_of(node)) if is_tensor(node) else 0
+
+
+def bucketed_bytes(program: Program, node: fx.Node) -> int:
+    """What a collective counts for in a bucket."""
+    tensor, step = program.type_of(node), step_of(node)
+    return max(cost_model(program).local_bytes(tensor, layout) for layout in (step.source, step.target))
 
 
 def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
@@ -167,10 +172,7 @@ def _kind(node: fx.Node) -> str:
 
 
 def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]) -> list[_Buffer]:
-    """Where one layer stands for many: what the others have saved, or else the gradients that they have left.
-
-    A neighbour's weights or gradients are also in flight while it runs.
-    """
+    """Where one layer stands for many: what the others have saved, or else the gradients that they have left."""
     seams: dict[Any, list[int]] = collections.defaultdict(list)
     turns: dict[Any, list[int]] = collections.defaultdict(list)
     for position, node in enumerate(nodes):
@@ -186,9 +188,6 @@ def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]
         ]
         others = Notes(nodes[turn[0]]).repeats - 1
         gradients = others * sum(local_bytes(program, x) for x in trained.values() if Notes(x).layer == layer)
-        buckets = [b for b in buffers if b.kind == IN_FLIGHT and any(Notes(x).layer == layer for x in b.node.users)]
-        if neighbours := max((b.size for b in buckets if any(map(travels, b.node.users))), default=0):
-            extra.append(_Buffer(neighbours, IN_FLIGHT, seams[layer][0], turn[-1], nodes[turn[0]]))
         switches, previous = [], -1
         for start, end in itertools.batched(seams[layer], 2, strict=True):  # a step may call the layer several times
             kept = [b for b in own if previous < b.first <= end and any(end < p <= b.last for p in turn)]
