@@ -9,12 +9,15 @@ In an outlined graph each piece is scheduled by itself, and is then one op among
 
 import collections
 import dataclasses
+import functools
 import heapq
+import itertools
 from collections.abc import Iterable
 
 from torch import fx
 
 from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.cost.compute import compute_time
 from spmd_compiler.cost.memory import bucketed_bytes
 from spmd_compiler.ir.nodes import (
     communicates,
@@ -26,7 +29,7 @@ from spmd_compiler.ir.nodes import (
     travels,
     wait_for,
 )
-from spmd_compiler.ir.notes import WRITING, Bucket, Channel, Notes, Piece, step_of
+from spmd_compiler.ir.notes import WRITING, Bucket, Channel, Notes, Piece, step_of, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import awaited_by, prefetchable
 from spmd_compiler.local.collectives import NATIVE_DTYPES
@@ -34,6 +37,7 @@ from spmd_compiler.sharding.layout import SUM
 from spmd_compiler.sharding.routes import Move
 
 SMALLEST_STORED = 1 << 18  # bytes
+PACE = 12  # latencies of compute between two buckets
 ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it
 
 
@@ -47,6 +51,7 @@ class _Task:
     runs_last: bool = False
     channel: Channel | None = None
     size: int = 0  # in a bucket
+    seconds: float = 0.0  # of heavy work
     needs: list[_Task] = dataclasses.field(default_factory=list)
     users: list[_Task] = dataclasses.field(default_factory=list)
 
@@ -80,11 +85,13 @@ class _Facts:
     def __init__(self, program: Program) -> None:
         self.program, self.cost = program, cost_model(program)
         self.urgent, self.prefetchable = awaited_by(program.graph), set(prefetchable(program.graph))
+        self.seconds = functools.cache(lambda strategy: compute_time(self.cost, strategy, is_view=False))
         self.has_backward = any(map(is_backward, program.graph.nodes))
 
     def task_of(self, node: fx.Node) -> _Task:
         if not communicates(node):
-            return _Task([node], is_heavy(node), is_ordered(node), is_input_write(node))
+            seconds = self.seconds(strategy_of(node)) if is_heavy(node) else 0.0
+            return _Task([node], is_heavy(node), is_ordered(node), is_input_write(node), seconds=seconds)
         return _Task([node], channel=channel_of(self.program, node), size=bucketed_bytes(self.program, node))
 
     def tasks_of(self, nodes: list[fx.Node]) -> list[_Task]:
@@ -107,15 +114,16 @@ class _Facts:
             runs_last = bool(piece and piece.stage == WRITING)
             task = _Task([], any(map(is_heavy, inside)), any(map(is_ordered, inside)), runs_last)
             _connect(task, [*map(pieces.get, sources), *arrivals.values()])
-            task.nodes = _Scheduler(self, self.tasks_of(inside)).run()
+            parts = self.tasks_of(inside)
+            task.nodes, task.seconds = _Scheduler(self, parts).run(), sum(part.seconds for part in parts)
             tasks += [*arrivals.values(), pieces.setdefault(piece, task)]
         return tasks
 
-    def is_kept_long(self, node: fx.Node, size: int) -> bool:
-        """A large sum that the update or backward reads. Fused into that, it would keep all its terms alive."""
+    def is_kept_long(self, node: fx.Node, bucket_size: int) -> bool:
+        """A sum that the update or backward reads. Fused into that, it would keep its whole bucket alive."""
         reduces = step_of(node).move in (Move.REDUCE_SCATTER, Move.ALL_REDUCE)
         is_read_late = node not in self.urgent or (self.has_backward and not is_backward(node))
-        return reduces and (travels(node) or (is_read_late and size > SMALLEST_STORED))
+        return reduces and (travels(node) or (is_read_late and bucket_size > SMALLEST_STORED))
 
 
 def _connect(task: _Task, needs: Iterable[_Task | None]) -> None:
@@ -128,6 +136,8 @@ class _Scheduler:
     def __init__(self, facts: _Facts, tasks: list[_Task]) -> None:
         self.facts, self.tasks, self.profile = facts, tasks, facts.program.options.profile
         self.position = {task: index for index, task in enumerate(tasks) if not task.runs_last}
+        self.clock = [0.0, *itertools.accumulate(task.seconds for task in tasks)]  # by position
+        self.last_start: dict[Channel, float] = collections.defaultdict(float)
         self.order: list[_Task] = []
         self.done: set[_Task] = set()
         self.reached = 0  # the tasks before this position run as soon as they can
@@ -147,6 +157,8 @@ class _Scheduler:
         for task, index in self.position.items():
             self.reached = index + 1
             heapq.heappush(self.runnable, index)
+            if task.is_heavy:
+                self._start_what_is_due(self.clock[index])
             if task.is_heavy or task.is_ordered:
                 self._force(task)
             self._drain()
@@ -203,11 +215,23 @@ class _Scheduler:
             ):
                 self._start(channel)
 
+    def _start_what_is_due(self, now: float) -> None:
+        for channel, members in self.open.items():
+            if members and self._is_due(channel, now - self.last_start[channel]):
+                self._start_full(channel)
+
+    def _is_due(self, channel: Channel, seconds: float) -> bool:
+        """Whether so much work makes one more collective's latency negligible. The bucket then need not be full."""
+        link = self.facts.cost.links[channel.axis]
+        return seconds >= PACE * link.latency and self.open_bytes[channel] >= link.latency * link.bandwidth
+
     def _start(self, channel: Channel) -> list[_Task]:
         members = sorted(self.open[channel], key=lambda task: task.size % ALIGNMENT != 0)
         nodes, link = [task.nodes[0] for task in members], self.facts.cost.links[channel.axis]
-        is_small = self.open_bytes.pop(channel) < min(link.latency * link.bandwidth, self.profile.bucket_bytes)
+        size = self.open_bytes.pop(channel)
+        is_small = size < min(link.latency * link.bandwidth, self.profile.bucket_bytes)
         self.open[channel].clear()
+        self.last_start[channel] = self.clock[self.reached - 1]
         values = [node.args[0] for node in nodes]
         start = self.facts.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
         Notes(start).bucket = Bucket(channel, tuple(map(step_of, nodes)))
@@ -217,7 +241,7 @@ class _Scheduler:
             self.early.add(starting)
         self.order.append(starting)
         for index, (task, node) in enumerate(zip(members, nodes, strict=True)):
-            Notes(node).stored = self.facts.is_kept_long(node, task.size)
+            Notes(node).stored = self.facts.is_kept_long(node, size)
             node.target, node.args = wait_for, (start, index)
             self.in_flight[task] = members
         return members
@@ -228,8 +252,11 @@ class _Scheduler:
                 self._emit(member)
 
     def _take_from_ahead(self, channel: Channel) -> None:
-        ahead = self.ahead[channel]
+        ahead, first_use = self.ahead[channel], None
         while ahead and self.open_bytes[channel] < self.profile.bucket_bytes:
+            use = self.clock[self.position[ahead[0]]]
+            if self._is_due(channel, use - (first_use := use if first_use is None else first_use)):
+                break
             task = ahead.popleft()
             if task not in self.done and task not in self.in_flight:
                 for source in task.needs:
