@@ -191,7 +191,8 @@ def _with_held(function: Boxed, places: list[Place]) -> Boxed:
 
 
 def _bound(executable: Executable, kernels: list[Boxed], mesh: Mesh, options: Options) -> Boxed:
-    kernel = drive(executable.driver, kernels, group_names(mesh)) if executable.driver else kernels[0]
+    bare = [getattr(each, "current_callable", each) for each in kernels]  # without Inductor's bookkeeping for each call
+    kernel = drive(executable.driver, bare, group_names(mesh)) if executable.driver else kernels[0]
     return on_dtensors(kernel if options.inductor is None else inductor.below_autograd(kernel), executable, mesh)
 
 
