@@ -1,8 +1,9 @@
 """Puts collectives into buckets and orders the graph around them.
 
-Heavy ops keep their order. A collective waits in a bucket until one of them needs it or the bucket is full, and the
-ops behind it wait with it. Collectives on weights are taken from ahead, one bucket before they are needed. A small
-bucket that needs only the inputs, such as a count of labels, starts before all else, which hides its latency.
+Heavy ops keep their order. A collective waits in a bucket until one of them needs it, the bucket is full, or
+enough work has gone by to pay for another latency. The ops behind it wait with it. Collectives on weights are taken
+from ahead, one bucket before they are needed. A small bucket that needs only the inputs, such as a count of labels,
+starts before all else, which hides its latency.
 
 In an outlined graph each piece is scheduled by itself, and is then one op among the collectives that run between them.
 """

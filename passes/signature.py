@@ -39,7 +39,6 @@ def signature_of(program: Program) -> Signature:
     return Signature(
         {index: form(node, Notes(node).placed) for index, node in inputs.items() if Notes(node).placed},
         {index: program.order_of(node) for index, node in inputs.items() if Notes(node).is_incoming_gradient},
-        [index for index, node in inputs.items() if Notes(node).is_weight],
         [index for index, node in inputs.items() if Notes(node).placed and write_to(node)],
         _unbound_sizes(program),
         {index: form(outputs[index], each) for index, each in placed.items() if each and index not in passed_through},

@@ -46,3 +46,16 @@ def test_a_step_stays_on_the_device(fake_mesh, name):
     values = [x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")) if x is not None]
     assert all(type(x) is int or x.device == CUDA for x in values)  # a value read by the host would be symbolic
     assert any("all_gather_into_tensor" in node.name for node in nodes)
+
+
+def test_unpadded_attention_is_causal_with_grouped_queries_and_priced_by_its_pairs(fake_mesh):
+    (model, inputs), mesh = models.build("llama"), fake_mesh(dp=2)
+    spmd.distribute(model, mesh, {})
+    batch = spmd.shard_batch({"input_ids": inputs["input_ids"], "labels": inputs["labels"]}, mesh)
+    program = compiler.advance(capture_step(ordinary_step(model, torch.bfloat16), (), batch, "cuda").program)
+    (node,) = program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._scaled_dot_product_flash_attention.default
+    )
+    rule = node.meta["strategy"].factoring.rule
+    assert [x.meta["val"].shape[1] for x in node.args[:3]] == [4, 2, 2] and node.args[4] is True
+    assert rule.passes * rule.density == models.LENGTH

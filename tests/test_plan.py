@@ -208,9 +208,9 @@ def test_a_plan_for_another_model_or_mesh(mesh):
 def test_links_are_slower_between_nodes_unless_a_ring_pools_them():
     link = PROFILES["h100"].link
     assert [link(*each).bandwidth for each in [(8, 8, True), (8, 57, True), (64, 64, True), (64, 64, False)]] == [
-        450e9,
+        365e9,
         50e9,
-        400e9,
+        365e9,
         50e9,
     ]
 

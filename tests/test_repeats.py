@@ -55,14 +55,17 @@ class Stack(nn.Module):
 
 def train(devices, model, forward=None, between=lambda step: None, whole=True, optimizer=torch.optim.AdamW, **settings):
     model = devices.distribute(model)
-    optimizer = optimizer([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    clips, optimizer = (
+        optimizer is torch.optim.AdamW,
+        optimizer([p for p in model.parameters() if p.requires_grad], lr=0.01),
+    )
     forward = functools.partial(forward, model) if forward else model
     forward = forward if whole else devices.compile(forward, **settings)
 
     def step(x):
         loss = forward(x).square().mean()
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5) if clips else None
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach(), norm

@@ -78,9 +78,10 @@ class Profile:
 
 PROFILES = {
     "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
-    "a100": Profile(19.5e12, 312e12, 2.039e12, Link(1e-5, 300e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
-    "h100": Profile(67e12, 989e12, 3.35e12, Link(1e-5, 450e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
-    "b200": Profile(80e12, 2250e12, 8e12, Link(1e-5, 900e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
+    "a100": Profile(15e12, 215e12, 1.83e12, Link(1e-5, 243e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
+    "h100": Profile(51e12, 685e12, 3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
+    "h200": Profile(51e12, 685e12, 4.3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
+    "b200": Profile(61e12, 1560e12, 7.2e12, Link(1e-5, 730e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),
 }
 
 ProfileArgument = str | os.PathLike | Profile

@@ -32,6 +32,7 @@ from spmd_compiler.capture.templates import CannotHold
 from spmd_compiler.ir.nodes import is_random, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.roles import write_to
 from spmd_compiler.passes.compare import compare
 from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.absent import without_data
@@ -173,7 +174,8 @@ class Compilation:
         else:
             device = torch.device(program.mesh.device_mesh.device_type)
             # CUDA graphs work in place on these, which they must for whatever a step writes to.
-            static = [] if executable.driver else sorted({*executable.signature.weights, *executable.signature.written})
+            static = [at for at, node in enumerate(program.inputs) if Notes(node).is_weight or write_to(node)]
+            static = [] if executable.driver else static
             kernels = inductor.compile_pieces(modules, static, device, phase, self.shared)
         run = _with_held(_bound(executable, kernels, program.mesh, program.options), self.held)
         contents = _Contents(phase, executable._replace(pieces=[]), kernels, self.access, self.dependencies)

@@ -21,7 +21,7 @@ from torch.nn.attention import _cur_sdpa_kernel_backends
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.capture.origins import LocalShard, example, origin_of, tag_of
-from spmd_compiler.capture.templates import Sketch, repeated
+from spmd_compiler.capture.templates import Sketch, form_of, repeated
 
 type Variable = Any
 type Attributes = dict[tuple[Variable, str], Variable]
@@ -97,16 +97,20 @@ def kind_of(x: Variable) -> Any:
     return geometry, fake.dtype, fake.device, flags, (origin.mesh, origin.placed) if origin else type(tag_of(fake))
 
 
+def _global_state(tx: Any) -> Any:
+    modes = tuple(map(id, tx.symbolic_torch_function_state.mode_stack))
+    switches = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
+    kernels = tuple(_cur_sdpa_kernel_backends(with_priority=True))
+    return modes, switches, _autocast_state(), kernels, torch.get_default_dtype()
+
+
 class Arguments:
     """A call's tensors, and a key for all else that the call is given."""
 
     def __init__(self, tx: Any, given: Any) -> None:
         self.tensors: list[Variable] = []
         self.objects: list[Variable] = []
-        modes = tuple(map(id, tx.symbolic_torch_function_state.mode_stack))
-        switches = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
-        state = _autocast_state(), tuple(_cur_sdpa_kernel_backends(with_priority=True)), torch.get_default_dtype()
-        self.key = self._key(given), modes, switches, state
+        self.key = self._key(given), _global_state(tx)
 
     def _key(self, x: Any) -> Any:
         if isinstance(x, variables.LazyVariableTracker) and not x.is_realized():
@@ -131,7 +135,7 @@ class Arguments:
 class Recording:
     arguments: Arguments
     body: str  # its name in the trace
-    inputs: list[fx.Node]
+    inputs: dict[fx.Node, Any]  # with their forms
     sketch: Sketch
     result: Any  # a tree of constants, of inputs, and of positions among the body's results
     watched: set[int]  # the variables that the call could reach
@@ -152,6 +156,8 @@ class Recording:
             identities.add((id(example(old.as_proxy().node)), identity))
         if any(len(set(side)) < len(identities) for side in zip(*identities, strict=True)):
             return None
+        if any(node not in replaced and form_of(example(node)) != form for node, form in self.inputs.items()):
+            return None  # what all calls share has been changed in place
         body = tx.output.create_proxy("get_attr", self.body, (), {})
         given = {node: new if type(new) is tuple else new.as_proxy() for node, new in replaced.items()}
         inputs = [given[node] if node in given else fx.Proxy(node, body.tracer) for node in self.inputs]
@@ -180,10 +186,10 @@ class Recorder:
         self.last_node, self.first_mutation = tx.output.graph._root.prev, len(self.ledger.mutated)
         self.counts, self.attributes = self._counts(), _attributes(tx)
 
-    def _counts(self) -> list[int]:
+    def _counts(self) -> list[Any]:
         output, effects = self.tx.output, self.tx.output.side_effects
         lists = output.random_calls, output.backward_state, effects.tensor_hooks, output.root_tx.debug_locals
-        return [self.ledger.unrepeatable, *map(len, lists)]
+        return [_global_state(self.tx), self.ledger.unrepeatable, *map(len, lists)]
 
     def finish(self, given: Any, result: Variable, own: Sequence[Variable] = (), fewest_ops: int = 1) -> Any:
         """A `Recording`, or None. Like the tensors among the `given` arguments, its `own` vary from call to call."""
@@ -214,8 +220,9 @@ class Recorder:
         stack: dict = next((node.meta["nn_module_stack"] for node in nodes if "nn_module_stack" in node.meta), {})
         body.meta["path"] = next(itertools.islice(stack.values(), len(tx.nn_module_stack), None), ("",))[0]
         name = tx.output.install_subgraph("repeated", body)
+        forms = {node: form_of(example(node)) for node in inputs}
         return Recording(
-            arguments, name, inputs, sketch, tree, watched, _visible(after, watched), len(self.ledger.mutated)
+            arguments, name, forms, sketch, tree, watched, _visible(after, watched), len(self.ledger.mutated)
         )
 
     def _nodes(self) -> list[fx.Node]:

@@ -106,13 +106,13 @@ class Sketch:
         try:
             with fake_mode, enable_python_dispatcher():
                 inputs = [_detached(_like(x), x) if isinstance(x, Tensor) else x for x in fakes]
-                before = {index: _state(inputs[index]) for index in tensors}
+                before = {index: form_of(inputs[index]) for index in tensors}
                 results = _interpret(body, inputs)
                 root = results[trained[0]] if trained else None
                 gradients = _gradients(root, inputs, None if root is None else _like(root))
         except RuntimeError:  # such as a write to an argument that needs a gradient
             return None
-        if any(_state(inputs[index]) != state for index, state in before.items()):
+        if any(form_of(inputs[index]) != state for index, state in before.items()):
             return None
         return Sketch(traced, next(iter(trained), None), gradients, [i for i in tensors if inputs[i]._version])
 
@@ -130,8 +130,9 @@ class Sketch:
         return [_like(x) for x in self.gradients if x is not None]
 
 
-def _state(x: Tensor) -> Any:
-    return str((x.shape, x.stride())), x.requires_grad, x.is_leaf
+def form_of(x: Any) -> Any:
+    """What an in-place op can change of a tensor, other than its values."""
+    return isinstance(x, Tensor) and (str((x.shape, x.stride())), x.requires_grad, x.is_leaf)
 
 
 def _gradients(root: Tensor | None, inputs: Sequence[Any], gradient: Tensor | None) -> list[Tensor | None]:

@@ -21,7 +21,8 @@ def compute_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
     touched = sum(cost.local_bytes(x, layout) for x, layout in zip(factoring.tensors, layouts, strict=True) if x)
     time = cost.memory_time(FUSED_TRAFFIC * touched)
     if factoring.rule.contraction and (first := factoring.tensors[0]):
-        time += cost.arithmetic_time(_flops(cost, factoring, strategy) * factoring.rule.density, first.dtype.itemsize)
+        flops = _flops(cost, factoring, strategy) * factoring.rule.density * cost.estimate(factoring.rule.passes)
+        time += cost.arithmetic_time(flops, first.dtype.itemsize)
     return time
 
 

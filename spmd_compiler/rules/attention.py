@@ -109,10 +109,16 @@ def _cpu_gradient(grad: TensorType, q: TensorType, k: TensorType, *_: Any, attn_
 # The CUDA kernels pad their logsumexp along the queries and count causal positions locally: sequences stay whole.
 
 
-def _cuda(rows_ndim: int, extras: int, q: Any, k: Any, v: Any, bias: Any = None, *_: Any, **__: Any) -> Rule:
-    d = AttentionDims(q, k)
-    operands = [d.query, d.key, d.key, *[d.scores] * isinstance(bias, TensorType)]
-    return d.rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras])
+def _work(op: Any, products: int, key: TensorType, args: tuple) -> dict[str, Any]:
+    """Each of the kernel's products pairs a query with every key, or with half of them on average if it is causal."""
+    is_causal = any(x for formal, x in zip(op._schema.arguments, args, strict=False) if formal.name == "is_causal")
+    return {"passes": products * key.shape[2], "density": 0.5 if is_causal else 1.0}
+
+
+def _cuda(op: Any, rows_ndim: int, extras: int, *args: Any, **_: Any) -> Rule:
+    d = AttentionDims(args[0], args[1])
+    operands = [d.query, d.key, d.key, *(d.scores for bias in args[3:4] if isinstance(bias, TensorType))]
+    return d.rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras], **_work(op, 2, args[1], args))
 
 
 def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
@@ -125,12 +131,12 @@ def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
         for formal, x in zip(op._schema.arguments, args, strict=False)
         if isinstance(x, TensorType)
     ]
-    return d.rule(operands, [d.query, d.key, d.key, d.scores][: len(op._schema.returns)])
+    return d.rule(operands, [d.query, d.key, d.key, d.scores][: len(op._schema.returns)], **_work(op, 5, args[2], args))
 
 
 for _name, _rows_ndim, _extras in (("flash", 3, 7), ("efficient", 3, 2), ("cudnn", 4, 7)):
     _forward, _backward = (
         getattr(aten, f"_scaled_dot_product_{_name}_attention{end}").default for end in ("", "_backward")
     )
-    rule_for(_forward)(functools.partial(_cuda, _rows_ndim, _extras))
+    rule_for(_forward)(functools.partial(_cuda, _forward, _rows_ndim, _extras))
     rule_for(_backward)(functools.partial(_cuda_gradient, _backward))

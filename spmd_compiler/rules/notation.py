@@ -42,6 +42,7 @@ class Rule:
     exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels
     density: float = 1  # the share of those combinations that is computed
+    passes: Any = 1  # a size: how often a contraction goes over its operand, as attention does for each key
     local: Callable[..., Any] | None = None  # (site, *args, **kwargs), where the op itself is not right on shards
     # Labels along which `local` communicates: how many positions a rank receives, given the number of ranks.
     exchanged: Mapping[str, Callable[[int], Size]] = dataclasses.field(default_factory=dict)

@@ -33,7 +33,6 @@ class Signature:
 
     inputs: dict[int, Form]
     gradients: dict[int, Order]  # incoming ones, which may arrive in any form
-    weights: list[int]
     written: list[int]
     sizes: list[tuple[int, int]]  # (input, dim), appended to the arguments
     results: dict[int, Form]  # the shapes of the symbolic ones are appended to the results
