@@ -1,5 +1,7 @@
 """Whole training steps are lowered for CUDA without a GPU. Nothing in them may touch the host."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.distributed.tensor import Shard
@@ -10,6 +12,8 @@ import spmd_compiler as spmd
 from spmd_compiler import compiler
 from spmd_compiler.base.options import Options
 from spmd_compiler.capture.observe import capture_step
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.cost.compute import compute_time
 from spmd_compiler.planning.steps import ordinary_step
 from tests import models
 
@@ -56,6 +60,8 @@ def test_unpadded_attention_is_causal_with_grouped_queries_and_priced_by_its_pai
     (node,) = program.graph.find_nodes(
         op="call_function", target=torch.ops.aten._scaled_dot_product_flash_attention.default
     )
-    rule = node.meta["strategy"].factoring.rule
     assert [x.meta["val"].shape[1] for x in node.args[:3]] == [4, 2, 2] and node.args[4] is True
-    assert rule.passes * rule.density == models.LENGTH
+    cost = cost_model(program)
+    with mock.patch.multiple(cost, memory_time=lambda _: 0, arithmetic_time=lambda flops, _: flops):
+        flops = compute_time(cost, node.meta["strategy"], is_view=False)
+    assert flops == 2 * node.args[0].meta["val"].numel() * models.LENGTH / 2  # on each of two ranks

@@ -76,11 +76,11 @@ COLLECTIVES = types.SimpleNamespace(
 
 
 def function_of(rank):
-    code = rank["code"].replace("torch.ops.spmd.pieces.default", "pieces")
+    code = rank["code"].replace("torch.ops.spmd.pieces.default", "split_last")
     for name in vars(COLLECTIVES):
         code = code.replace(f"torch.ops._c10d_functional.{name}.default", f"collectives.{name}")
     scope = {"torch": torch, "inf": torch.inf, "device": lambda **_: DEVICE, "collectives": COLLECTIVES}
-    exec(code, scope := scope | {"pieces": lambda x, sizes: x.split_with_sizes(sizes, -1)})
+    exec(code, scope := scope | {"split_last": lambda x, sizes: x.split_with_sizes(sizes, -1)})
     constants = types.SimpleNamespace(**{name: x.to(DEVICE) for name, x in rank["constants"].items()})
     return lambda *inputs: scope["forward"](constants, *inputs)
 

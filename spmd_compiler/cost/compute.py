@@ -43,10 +43,11 @@ def exchanged_bytes(cost: CostModel, strategy: Strategy) -> dict[int, int]:
 def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
     """Unlabelled dims, such as a kernel's or a head's width, count through the operand that has the most."""
     sizes = {label: cost.estimate(span.size) for spans in factoring.spans for label, span in spans.items()}
+    own = sizes.keys() - factoring.rule.spanning.keys()  # a spanning label only names others together
     unlabelled = max(
         cost.local_bytes(x, whole(cost.ranks))
         / x.dtype.itemsize
-        / max(math.prod(cost.estimate(span.size) for span in spans.values()), 1)
+        / max(math.prod(cost.estimate(span.size) for label, span in spans.items() if label in own), 1)
         for x, spans in zip(factoring.tensors, factoring.spans, strict=True)
         if x
     )
@@ -55,4 +56,4 @@ def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
         if option.cut:
             size = max(cost.estimate(option.cut.size or sizes[option.cut.label]), 1)
             share *= math.ceil(size / ranks) / size
-    return 2 * math.prod(sizes.values()) * unlabelled * share
+    return 2 * math.prod(sizes[label] for label in own) * unlabelled * share
