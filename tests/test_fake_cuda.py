@@ -14,6 +14,7 @@ from spmd_compiler.base.options import Options
 from spmd_compiler.capture.observe import capture_step
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.cost.compute import compute_time
+from spmd_compiler.cost.memory import local_bytes
 from spmd_compiler.planning.steps import ordinary_step
 from tests import models
 
@@ -64,4 +65,4 @@ def test_unpadded_attention_is_causal_with_grouped_queries_and_priced_by_its_pai
     cost = cost_model(program)
     with mock.patch.multiple(cost, memory_time=lambda _: 0, arithmetic_time=lambda flops, _: flops):
         flops = compute_time(cost, node.meta["strategy"], is_view=False)
-    assert flops == 2 * node.args[0].meta["val"].numel() * models.LENGTH / 2  # on each of two ranks
+    assert flops == 2 * (local_bytes(program, node.args[0]) // 2) * models.LENGTH
