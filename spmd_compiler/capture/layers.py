@@ -18,7 +18,7 @@ from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch._guards import ChainedSource, Guard, Source
 
 from spmd_compiler.capture import guards
-from spmd_compiler.capture.naming import rerooter
+from spmd_compiler.capture.naming import evaluator, rerooter
 from spmd_compiler.capture.recordings import (
     Arguments,
     Recorder,
@@ -104,13 +104,9 @@ class _Layer:
 
     def repeat(self, tx: Any, module: Variable, arguments: Arguments) -> tuple[Variable] | None:
         reroot: Any = rerooter(self.source, module.source)
-        scope, values = {"G": tx.output.root_tx.f_globals, "L": tx.output.root_tx.f_locals}, dict[Source, Any]()
-
-        def value(source: Source) -> Any:
-            return source.get_value(scope, {}, values)
-
+        value = evaluator(tx)
         if "holds" not in vars(self):
-            self.holds = self._guard(scope["G"], value(self.source))
+            self.holds = self._guard(tx.output.root_tx.f_globals, value)
         if not self.holds(module.value):
             return None
         aliases = {reroot(source): reroot(other) or other for source, other in self.aliases.items()}
@@ -123,7 +119,7 @@ class _Layer:
                 read = [guard.originating_source for guard in self.guarded]
                 if any(id(value(source)) in pending for source in (*read, *map(reroot, read))):
                     return None
-        except AttributeError, LookupError:
+        except AttributeError, LookupError, NameError, TypeError:
             return None
         pairs = list(zip(sources.values(), tensors, strict=True))
         if not all(new.is_tensor() and kind_of(new) == kind_of(old) for old, new in pairs):
@@ -138,7 +134,7 @@ class _Layer:
             dynamo_guards.install_guard(source.make_guard(is_same))
         return (result,)
 
-    def _guard(self, global_scope: dict[str, Any], first: torch.nn.Module) -> Callable[[Any], bool]:
+    def _guard(self, global_scope: dict[str, Any], value: Callable[[Source], Any]) -> Callable[[Any], bool]:
         reroot: Any = rerooter(self.source, LocalSource("layer"))
         manager, kept = dynamo_guards.GuardManagerWrapper(), []
 
@@ -149,10 +145,11 @@ class _Layer:
         graph = types.SimpleNamespace(guard_on_key_order=list(map(reroot, self.ordered)), export=False)
         owner = types.SimpleNamespace(output_graph=graph, used_builtin_vars=set())
         code = (lambda layer: None).__code__
-        builder = dynamo_guards.GuardBuilder(
-            code, identity, lambda x: x.name, lambda _: None, {"layer": first}, global_scope, manager, owner
-        )
         try:
+            scope = {"layer": value(self.source)}
+            builder = dynamo_guards.GuardBuilder(
+                code, identity, lambda x: x.name, lambda _: None, scope, global_scope, manager, owner
+            )
             for guard in sorted(self.guarded, key=Guard.sort_key):
                 guard.create_fn(builder, Guard(reroot(guard.originating_source), guard.create_fn))
         except Exception:  # a kind of guard that needs more of its frame

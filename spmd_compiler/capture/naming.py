@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import source as sources
+from torch._dynamo.guards import _get_closure_vars
 from torch._guards import ChainedSource, Source
 
 from spmd_compiler.base.errors import LIBRARIES
@@ -33,6 +34,13 @@ def path_of(source: Source) -> tuple[str, ...]:
         case ChainedSource(base=base):
             return path_of(base)
     return (source.name,)
+
+
+def evaluator(tx: Any) -> Callable[[Source], Any]:
+    """Gives the real value at a source, as a guard would find it."""
+    scope, values = {"G": tx.output.root_tx.f_globals, "L": tx.output.root_tx.f_locals}, dict[Source, Any]()
+    helpers = dict(_get_closure_vars())
+    return lambda source: source.get_value(scope, helpers, values)
 
 
 def rerooter(old: Source, new: Source) -> Callable[[Source], Source | None]:

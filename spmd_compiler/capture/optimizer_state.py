@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from spmd_compiler.base.errors import SpmdError, calling_line
 from spmd_compiler.base.options import planned_state
 from spmd_compiler.capture.guards import inputs_of
+from spmd_compiler.runtime import progress
 from spmd_compiler.sharding.layout import batch_axes
 from spmd_compiler.sharding.mesh import Placed, cut_further
 
@@ -71,7 +72,8 @@ def _shard(x: DTensor, parameter: torch.Tensor, axes: Iterable[int]) -> None:
     planned = planned_state(parameter) if x.shape == parameter.shape else None
     placements = planned or cut_further(Placed.of(x), x.shape, axes).placements
     if placements != x.placements and not _has_aliases(x._local_tensor):
-        sharded = x.redistribute(placements=placements).clone()
+        with progress.communicating():
+            sharded = x.redistribute(placements=placements).clone()
         x._local_tensor = sharded._local_tensor
         x._spec = sharded._spec
         if not planned:

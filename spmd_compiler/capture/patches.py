@@ -1,7 +1,8 @@
 """Every change that is made to torch, with its reason.
 
 Beside these, capture sets fields of objects that belong to one compilation of ours: the fake tensor converter's
-`export` (optimizers.py), the `fw_metadata` (aot.py, inductor.py), and its node's `saved_tensors` (results.py).
+`export` (optimizers.py), the `fw_metadata` (aot.py, inductor.py), its node's `saved_tensors` (results.py), and the
+`speculation_log` (recordings.py).
 """
 
 import contextlib

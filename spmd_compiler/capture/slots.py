@@ -1,5 +1,6 @@
 """A size that has changed in one of a list's batches becomes symbolic in all. Dynamo would recompile for each."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch._dynamo import pgo
 from torch._dynamo.source import GetItemSource
 from torch._guards import ChainedSource, Source
 
-from spmd_compiler.capture.naming import rerooter
+from spmd_compiler.capture.naming import evaluator, rerooter
 from spmd_compiler.capture.recordings import ledger_of
 
 
@@ -27,17 +28,15 @@ def share_changes(tx: Any, source: Source, x: Tensor) -> None:
 def _slot_of(source: Source) -> GetItemSource | None:
     """The outermost place in a list or tuple that leads to `source`."""
     outer = _slot_of(source.base) if isinstance(source, ChainedSource) and source.base else None
-    return outer or (source if isinstance(source, GetItemSource) and type(source.index) is int else None)
+    return outer or (source if type(source) is GetItemSource and type(source.index) is int else None)
 
 
 def _siblings(tx: Any, source: Source, slot: GetItemSource) -> list[tuple[str, Any]]:
-    found = []
-    for index in range(len(tx.output.resolve_source_value(slot.base))):
-        other: Any = rerooter(slot, dataclasses.replace(slot, index=index))(source)
-        try:
-            found.append((other.name, tx.output.resolve_source_value(other)))
-        except AttributeError, LookupError, TypeError:
-            continue
+    found, value = [], evaluator(tx)
+    with contextlib.suppress(AttributeError, LookupError, NameError, TypeError):  # the items are not alike
+        for index in range(len(value(slot.base))):
+            other: Any = rerooter(slot, dataclasses.replace(slot, index=index))(source)
+            found.append((other.name, value(other)))
     return found
 
 

@@ -20,6 +20,17 @@ _BUSY, _BEATS = "spmd-compiler/compiling", "spmd-compiler/beats"
 
 log = logging.getLogger("spmd_compiler.progress")
 _stage = ["tracing"]
+_is_communicating = threading.Event()
+
+
+@contextlib.contextmanager
+def communicating() -> Iterator[None]:
+    """For a collective during a compilation. The other ranks must come to it, and not wait for this one to end."""
+    _is_communicating.set()
+    try:
+        yield
+    finally:
+        _is_communicating.clear()
 
 
 def note(stage: str) -> None:
@@ -43,16 +54,16 @@ def compiling(where: str) -> Iterator[None]:
 
 
 def _beat(store: dist.Store, where: str, reports: bool, done: threading.Event) -> None:
-    if done.wait(BEAT):
-        return
+    start, beats, busy = time.monotonic(), 0, 0
     with contextlib.suppress(dist.DistError):
-        store.add(_BUSY, 1)
-        start, beats = time.monotonic() - BEAT, 1
         while not done.wait(BEAT):
+            store.add(_BUSY, (now := int(not _is_communicating.is_set())) - busy)
             store.add(_BEATS, 1)
-            if (beats := beats + 1) % BEATS_PER_MESSAGE == 0 and reports:
+            beats, busy = beats + 1, now
+            if beats % BEATS_PER_MESSAGE == 0 and reports:
                 log.warning("Compiling %s for %.0f s so far: %s", where, time.monotonic() - start, _stage[0])
-        store.add(_BUSY, -1)
+        if busy:
+            store.add(_BUSY, -1)
 
 
 def _wait_for_others(store: dist.Store) -> None:
