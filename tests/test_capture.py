@@ -170,6 +170,9 @@ def uses_every_patch(mesh):
     uses_the_patches_for_repeats(mesh)
 
 
+TRACED = []
+
+
 def uses_the_patches_for_repeats(mesh):
     class Layer(nn.Module):
         def __init__(self, value):
@@ -177,17 +180,18 @@ def uses_the_patches_for_repeats(mesh):
             self.scale = nn.Buffer(torch.tensor(value))
 
         def forward(self, x, logs):
-            torch._dynamo.comptime.comptime(lambda _: traced.append(1))
+            torch._dynamo.comptime.comptime(lambda _: TRACED.append(1))
             if logs:
                 logged.append(1)
             return x.relu().abs() * self.scale
 
     layers, x = nn.ModuleList(Layer(value) for value in (2.0, 3.0)), spread(torch.ones(4), mesh, Shard(0))
     for logs in (False, True):
-        traced, logged = [], []
+        TRACED.clear()
+        logged = []
         with mock.patch("spmd_compiler.capture.layers.FEWEST_OPS", 1):
             y = torch.compile(lambda logs: layers[1](layers[0](x * 1, logs), logs), backend="spmd_eager")(logs)
-        assert (y.to_local().tolist(), len(traced), len(logged)) == ([6, 6], 1 + logs, 2 * logs)
+        assert (y.to_local().tolist(), len(TRACED), len(logged)) == ([6, 6], 1 + logs, 2 * logs)
 
 
 def uses_the_patches_for_autograd_state(mesh):
