@@ -25,7 +25,9 @@ class _Reuse(NamedTuple):
 
 def regather(program: Program) -> None:
     early = free_of(program.graph)
-    clock = dict(zip(program.graph.nodes, itertools.accumulate(map(is_heavy, program.graph.nodes)), strict=True))
+    # At the end of a layer that stands for many, the others run.
+    ticks = (SHORTEST_GAP if node.target is ops.seam else is_heavy(node) for node in program.graph.nodes)
+    clock = dict(zip(program.graph.nodes, itertools.accumulate(ticks), strict=True))
     position = {node: index for index, node in enumerate(program.graph.nodes)}
     reuses, seen = [], set()
     for node in program.graph.find_nodes(op="call_function", target=ops.reshard):
