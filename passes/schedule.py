@@ -224,7 +224,8 @@ class _Scheduler:
     def _is_due(self, channel: Channel, seconds: float) -> bool:
         """Whether so much work makes one more collective's latency negligible. The bucket then need not be full."""
         link = self.facts.cost.links[channel.axis]
-        return seconds >= PACE * link.latency and self.open_bytes[channel] >= link.latency * link.bandwidth
+        is_large = self.open_bytes[channel] >= link.latency * link.bandwidth
+        return self.profile.overlaps and is_large and seconds >= PACE * link.latency
 
     def _start(self, channel: Channel) -> list[_Task]:
         members = sorted(self.open[channel], key=lambda task: task.size % ALIGNMENT != 0)

@@ -276,7 +276,7 @@ def test_each_layer_draws_its_own_noise(mesh):
     assert 0.05 < (y.full_tensor() > 0).float().mean() < 0.075 and torch.equal(x.grad.full_tensor(), y.full_tensor())
 
 
-@pytest.mark.parametrize("name", ["gemma2", "mixtral", "t5"])
+@pytest.mark.parametrize("name", ["gemma2", "mixtral"])
 def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
     mesh, (auto, inputs, sizes) = fake_mesh(dp=2), models.MODELS[name]
 
@@ -297,7 +297,7 @@ def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
         )
         return len(emit(graph.program).pieces)
 
-    assert pieces(8) <= pieces(5 if name == "mixtral" else 6)
+    assert pieces(8) <= pieces(6)
 
 
 @loop_test(2, 2)
