@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from spmd_compiler.cost.memory import local_bytes
 from spmd_compiler.ir.likeness import Likeness
-from spmd_compiler.ir.nodes import depart, is_random, is_view, operands, start_bucket, travels, waits_of
-from spmd_compiler.ir.notes import Notes, Piece, bucket_of
+from spmd_compiler.ir.nodes import by_piece, depart, is_random, is_view, operands, start_bucket, travels, waits_of
+from spmd_compiler.ir.notes import Notes, bucket_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.passes.lower import READ_STORAGE, TracedLowering
@@ -93,9 +93,7 @@ class _Emitter:
         self.known: dict[Hashable, _Lowered] = {}
 
     def driver(self) -> Driver:
-        members: dict[Piece | None, list[fx.Node]] = collections.defaultdict(list)
-        for node in self.program.graph.nodes:
-            members[Notes(node).piece].append(node)
+        members = by_piece(self.program.graph.nodes)
         for index, node in enumerate(self.outputs):
             if isinstance(node, fx.Node) and index not in self.signature.passed_through:
                 self.positions[node].append(index)

@@ -12,10 +12,12 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from spmd_compiler.ir.nodes import (
     SIZE_QUERIES,
+    chunk_of,
     depart,
     is_getitem,
     is_input_write,
     is_tensor,
+    join_chunks,
     operands,
     regroup,
     results,
@@ -128,6 +130,8 @@ class Lowering(fx.Interpreter):
             return self.evaluate(self.program.symbols.size(node.meta["val"]))
         if target is ops.reshard:
             return self._step(node, step_of(node)).apply(args[0])
+        if target in (chunk_of, join_chunks):
+            return target(*args)
         if target is regroup:
             return args[0].reshape(self.tile(node).shape)
         if target is ops.constrain:

@@ -9,15 +9,14 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from spmd_compiler.cost.memory import bucketed_bytes, local_bytes
 from spmd_compiler.ir.likeness import Likeness, Run, best_run
-from spmd_compiler.ir.nodes import communicates, is_getitem, is_input_write, is_tensor, operands
+from spmd_compiler.ir.nodes import communicates, is_getitem, is_input_write, is_pointwise, is_tensor, operands
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.roles import awaited_by, prefetchable
+from spmd_compiler.ir.roles import Roles
 from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
 from spmd_compiler.sharding import ops
 
@@ -31,15 +30,16 @@ def outline(program: Program) -> None:
     seams = program.graph.find_nodes(op="call_function", target=ops.seam)  # where a planned layer stands for many
     if not (seams or len(program.graph.nodes) >= SMALLEST_TOTAL_SAVING) or not can_be_cut(program):
         return
-    nodes = _in_order(program.graph)
+    roles = Roles(program.graph)
+    nodes = _in_order(program.graph, roles.urgent)
     cutter = _Cutter(program, nodes)
     cuts = sorted({0, *(map(cutter.position.__getitem__, seams) if seams else cutter.cuts(0, len(nodes))), len(nodes)})
     if seams or cutter.saving >= SMALLEST_TOTAL_SAVING:
-        urgent, ahead = awaited_by(program.graph), set(prefetchable(program.graph))
+        urgent, ahead = roles.urgent, roles.prefetchable
         sizes = {x: bucketed_bytes(program, x) for x in filter(communicates, nodes) if x in ahead or x not in urgent}
         blocks = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
         limit = program.options.profile.bucket_bytes
-        form_pieces(program, [part for block in blocks for part in _by_buckets(block, sizes, ahead, limit)])
+        form_pieces(program, [part for block in blocks for part in _by_buckets(block, sizes, ahead, limit)], roles)
 
 
 def _by_buckets(
@@ -58,9 +58,8 @@ def _by_buckets(
     yield block[start:]
 
 
-def _in_order(graph: fx.Graph) -> list[fx.Node]:
+def _in_order(graph: fx.Graph, urgent: set[fx.Node]) -> list[fx.Node]:
     """The nodes that belong to one piece. A gradient's cast or scaling moves to its reader, to fuse with it."""
-    urgent = awaited_by(graph)
     nodes = [node for node in graph.nodes if node.op == "call_function" and not is_remade(node)]
     place: dict[fx.Node, tuple[float, ...]] = {node: (index, math.inf) for index, node in enumerate(nodes)}
     for index, node in reversed(list(enumerate(nodes))):
@@ -77,9 +76,8 @@ def _in_order(graph: fx.Graph) -> list[fx.Node]:
 
 def _is_cheap(node: fx.Node) -> bool:
     """It is no dearer to keep its operands than its result."""
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     large = [x for x in operands(node) if x.meta["val"].ndim]
-    return is_pointwise and is_tensor(node) and len(large) == 1 and not free_unbacked_symbols(node.meta["val"])
+    return is_pointwise(node) and len(large) == 1 and not free_unbacked_symbols(node.meta["val"])
 
 
 class _Cutter:

@@ -17,8 +17,10 @@ from spmd_compiler.ir.nodes import (
     communicates,
     depart,
     is_getitem,
+    is_heavy,
     is_input_write,
     is_ordered,
+    is_pointwise,
     is_random,
     is_tensor,
     is_user_collective,
@@ -29,7 +31,7 @@ from spmd_compiler.ir.nodes import (
 )
 from spmd_compiler.ir.notes import PACKING, WRITING, Notes, Piece
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.roles import awaited_by, prefetchable
+from spmd_compiler.ir.roles import Roles, awaited_by
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.sizes import is_static
 
@@ -79,23 +81,29 @@ def _base_of(node: fx.Node) -> fx.Node:
     return _base_of(node.args[0]) if is_remade(node) and node.args and is_tensor(node.args[0]) else node
 
 
-def form_pieces(program: Program, blocks: list[list[fx.Node]]) -> None:
+def form_pieces(program: Program, blocks: list[list[fx.Node]], roles: Roles) -> None:
     """Leaves the graph in the order of its pieces, or as it is if they would hand on what is not a buffer."""
-    former = _Former(program, blocks)
+    former = _Former(program, blocks, roles)
     if all(map(former.stays_inside, former.piece)):
         former.place_writes()
         former.rebuild()
 
 
 class _Former:
-    def __init__(self, program: Program, blocks: list[list[fx.Node]]) -> None:
+    def __init__(self, program: Program, blocks: list[list[fx.Node]], roles: Roles) -> None:
         self.graph, self.last = program.graph, Piece(len(blocks), WRITING)
-        urgent, ahead = awaited_by(self.graph), set(prefetchable(self.graph))
+        urgent, ahead = roles.urgent, roles.prefetchable
         block_of = {node: block for block, nodes in enumerate(blocks) for node in nodes}
+
+        def is_finished_in_its_block(node: fx.Node) -> bool:
+            block = blocks[block_of[node]]
+            is_hidden = Notes(node).is_covered and any(map(is_heavy, block[block.index(node) :]))
+            return is_hidden or block_of[node] in map(block_of.get, readers_of(node))
+
         self.travelling = {
             node
             for node in filter(communicates, block_of)
-            if node in ahead or node not in urgent or block_of[node] not in map(block_of.get, readers_of(node))
+            if node in ahead or node not in urgent or not is_finished_in_its_block(node)
             if is_static(*program.type_of(node).shape)
         }
         packed = awaited_by(self.graph, (ahead & self.travelling).__contains__)
@@ -150,8 +158,8 @@ class _Former:
         if node in self.travelling and all(map(is_input_write, node.users)) and len(node.users) == 1:
             self.piece[node] = piece
             return node
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten.copy.default
-        is_own = is_pointwise and is_tensor(node) and self.piece.get(node, self.last).block == piece.block
+        fuses = is_pointwise(node) or node.target is aten.copy.default
+        is_own = fuses and self.piece.get(node, self.last).block == piece.block
         if not is_own or is_random(node) or free_unbacked_symbols(node.meta["val"]):
             return node
         if node not in copies:

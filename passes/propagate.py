@@ -83,8 +83,9 @@ def _choose(pricing: Pricing, strategies: dict[Vertex, list[Strategy]], to_beat:
     problem, choices = pricing.problem(strategies)
     if (cost := problem.cost(picks := minimise(problem, largest_table))) >= to_beat * (1 - 1e-6):
         return to_beat
-    for vertex, each, index in zip(pricing.vertices, choices, picks, strict=True):
-        vertex.strategy = each[index].strategy
+    chosen = dict(zip(dict.fromkeys(pricing.leaders.values()), map(list.__getitem__, choices, picks), strict=True))
+    for vertex, leader in pricing.leaders.items():
+        vertex.strategy = chosen[leader].strategy
     return cost
 
 

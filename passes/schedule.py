@@ -1,16 +1,15 @@
 """Puts collectives into buckets and orders the graph around them.
 
-Heavy ops keep their order. A collective waits in a bucket until one of them needs it, the bucket is full, or
-enough work has gone by to pay for another latency. The ops behind it wait with it. Collectives on weights are taken
-from ahead, one bucket before they are needed. A small bucket that needs only the inputs, such as a count of labels,
-starts before all else, which hides its latency.
+Heavy ops keep their order. A collective waits in a bucket until one of them needs it, the bucket is full, or the link
+is idle on the timeline and enough work has gone by to pay for another latency. The ops behind it wait with it.
+Collectives on weights are taken from ahead, one bucket before they are needed. A small bucket that needs only the
+inputs, such as a count of labels, starts before all else, which hides its latency.
 
 In an outlined graph each piece is scheduled by itself, and is then one op among the collectives that run between them.
 """
 
 import collections
 import dataclasses
-import functools
 import heapq
 import itertools
 from collections.abc import Iterable
@@ -18,9 +17,11 @@ from collections.abc import Iterable
 from torch import fx
 
 from spmd_compiler.cost.collectives import cost_model
-from spmd_compiler.cost.compute import compute_time
+from spmd_compiler.cost.compute import node_time
 from spmd_compiler.cost.memory import bucketed_bytes
+from spmd_compiler.cost.timeline import Timeline
 from spmd_compiler.ir.nodes import (
+    by_piece,
     communicates,
     is_backward,
     is_heavy,
@@ -30,15 +31,14 @@ from spmd_compiler.ir.nodes import (
     travels,
     wait_for,
 )
-from spmd_compiler.ir.notes import WRITING, Bucket, Channel, Notes, Piece, step_of, strategy_of
+from spmd_compiler.ir.notes import WRITING, Bucket, Channel, Notes, Piece, step_of
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.roles import awaited_by, prefetchable
+from spmd_compiler.ir.roles import Roles
 from spmd_compiler.local.collectives import NATIVE_DTYPES
 from spmd_compiler.sharding.layout import SUM
 from spmd_compiler.sharding.routes import Move
 
 SMALLEST_STORED = 1 << 18  # bytes
-PACE = 12  # latencies of compute between two buckets
 ALIGNMENT = 128  # bytes; other sizes go last in a bucket, so that a scalar does not misalign all that follows it
 
 
@@ -52,7 +52,8 @@ class _Task:
     runs_last: bool = False
     channel: Channel | None = None
     size: int = 0  # in a bucket
-    seconds: float = 0.0  # of heavy work
+    seconds: float = 0.0  # of compute
+    wire_seconds: float = 0.0
     needs: list[_Task] = dataclasses.field(default_factory=list)
     users: list[_Task] = dataclasses.field(default_factory=list)
 
@@ -67,7 +68,7 @@ def schedule(program: Program) -> None:
 
 def channel_of(program: Program, node: fx.Node) -> Channel:
     step, tensor, cost = step_of(node), program.type_of(node), cost_model(program)
-    ranks, link = program.mesh.ranks[step.axis], cost.links[step.axis]
+    ranks = program.mesh.ranks[step.axis]
     has_native = (
         (step.move is Move.ALL_GATHER or step.source[step.axis] == SUM)
         and tensor.dtype in NATIVE_DTYPES
@@ -75,25 +76,26 @@ def channel_of(program: Program, node: fx.Node) -> Channel:
     )
     # Sending a whole term to every rank takes one round where a ring takes many, but more bytes beyond two ranks.
     surplus = cost.local_bytes(tensor, step.source) * (ranks - 1) - cost.sent_bytes(tensor, step)
-    ring_wins = step.move is Move.ALL_REDUCE and surplus > 0.02 * link.latency * link.bandwidth
+    ring_wins = step.move is Move.ALL_REDUCE and surplus > 0.02 * cost.worth_a_latency(step.axis)
     native = has_native and (program.options.profile.native_collectives or ring_wins)
     return Channel(step.axis, step.move if native else None, tensor.dtype)
 
 
-class _Facts:
+class _Facts(Roles):
     """What holds of the whole graph, whichever part of it is scheduled."""
 
     def __init__(self, program: Program) -> None:
+        super().__init__(program.graph)
         self.program, self.cost = program, cost_model(program)
-        self.urgent, self.prefetchable = awaited_by(program.graph), set(prefetchable(program.graph))
-        self.seconds = functools.cache(lambda strategy: compute_time(self.cost, strategy, is_view=False))
         self.has_backward = any(map(is_backward, program.graph.nodes))
 
     def task_of(self, node: fx.Node) -> _Task:
         if not communicates(node):
-            seconds = self.seconds(strategy_of(node)) if is_heavy(node) else 0.0
+            seconds = node_time(self.program, node)
             return _Task([node], is_heavy(node), is_ordered(node), is_input_write(node), seconds=seconds)
-        return _Task([node], channel=channel_of(self.program, node), size=bucketed_bytes(self.program, node))
+        channel, size = channel_of(self.program, node), bucketed_bytes(self.program, node)
+        wire_seconds = self.cost.wire_time(self.program.type_of(node), step_of(node))
+        return _Task([node], channel=channel, size=size, wire_seconds=wire_seconds)
 
     def tasks_of(self, nodes: list[fx.Node]) -> list[_Task]:
         tasks = {node: self.task_of(node) for node in nodes}
@@ -102,11 +104,8 @@ class _Facts:
         return list(tasks.values())
 
     def tasks_of_pieces(self, nodes: list[fx.Node]) -> list[_Task]:
-        members: dict[Piece | None, list[fx.Node]] = collections.defaultdict(list)
-        for node in nodes:
-            members[Notes(node).piece].append(node)
         tasks, pieces = [], dict[Piece | None, _Task]()
-        for piece, own in members.items():
+        for piece, own in by_piece(nodes).items():
             arrivals = {node: self.task_of(node) for node in own if travels(node)}
             for node, arrival in arrivals.items():
                 _connect(arrival, [pieces[Notes(node.args[0]).piece]])
@@ -138,6 +137,8 @@ class _Scheduler:
         self.facts, self.tasks, self.profile = facts, tasks, facts.program.options.profile
         self.position = {task: index for index, task in enumerate(tasks) if not task.runs_last}
         self.clock = [0.0, *itertools.accumulate(task.seconds for task in tasks)]  # by position
+        self.timeline = Timeline(facts.cost)
+        self.arrival: dict[_Task, float] = {}
         self.last_start: dict[Channel, float] = collections.defaultdict(float)
         self.order: list[_Task] = []
         self.done: set[_Task] = set()
@@ -146,7 +147,7 @@ class _Scheduler:
         self.open: dict[Channel, dict[_Task, None]] = collections.defaultdict(dict)
         self.open_bytes: dict[Channel, int] = collections.Counter()
         self.in_flight: dict[_Task, list[_Task]] = {}
-        self.last_full: dict[Channel, list[_Task]] = {}
+        self.unawaited: dict[Channel, collections.deque[list[_Task]]] = collections.defaultdict(collections.deque)
         self.last_ahead: dict[Channel, list[_Task] | None] = {}
         self.early: set[_Task] = set()
         self.ahead: dict[Channel, collections.deque[_Task]] = collections.defaultdict(collections.deque)
@@ -162,9 +163,9 @@ class _Scheduler:
                 self._start_what_is_due(self.clock[index])
             if task.is_heavy or task.is_ordered:
                 self._force(task)
+            if task.channel and Notes(task.nodes[0]).is_covered:
+                self._start_now(task, task.channel)
             self._drain()
-            if task.is_heavy:
-                self._overlap()
         for task in self.position:
             self._force(task)
         for task in reversed(self.order):
@@ -178,6 +179,8 @@ class _Scheduler:
         self.order.append(task)
         self.done.add(task)
         self.in_flight.pop(task, None)
+        self.timeline.wait(self.arrival.pop(task, 0.0))
+        self.timeline.compute(task.seconds)
         for user in task.users:
             if self.position.get(user, self.reached) < self.reached:
                 heapq.heappush(self.runnable, self.position[user])
@@ -191,7 +194,7 @@ class _Scheduler:
             if not task.channel:
                 self._emit(task)
             elif self._join(task, task.channel) >= self.profile.bucket_bytes:
-                self._start_full(task.channel)
+                self._start_unawaited(task.channel)
 
     def _join(self, task: _Task, channel: Channel) -> int:
         """Those that go from one piece to one piece travel together, so that buckets do not drift against layers."""
@@ -202,36 +205,45 @@ class _Scheduler:
                 self.open_bytes[channel] += each.size
         return self.open_bytes[channel]
 
-    def _start_full(self, channel: Channel) -> None:
-        """At most two full buckets are in flight, so that their memory is bounded."""
-        previous, self.last_full[channel] = self.last_full.get(channel, []), self._start(channel)
-        self._finish(previous)
+    def _start_unawaited(self, channel: Channel) -> None:
+        """Earlier buckets are waited for once a full one's bytes are in flight, so that their memory is bounded."""
+        buckets = self.unawaited[channel]
+        buckets.append(self._start(channel))
+        while len(buckets) > 1 and self._bytes_in_flight(buckets) > self.profile.bucket_bytes:
+            self._finish(buckets.popleft())
 
-    def _overlap(self) -> None:
-        """Starts the buckets that a heavy op will wait for, if the work until then can hide more than a latency."""
-        for channel, members in self.open.items():
-            link = self.facts.cost.links[channel.axis]
-            if self.profile.overlaps and any(
-                task.size > 4 * link.latency * link.bandwidth and task.nodes[0] in self.facts.urgent for task in members
-            ):
-                self._start(channel)
+    def _bytes_in_flight(self, buckets: Iterable[list[_Task]]) -> int:
+        return sum(task.size for members in buckets for task in members if task in self.in_flight)
+
+    def _start_now(self, task: _Task, channel: Channel) -> None:
+        for source in task.needs:
+            self._force(source)
+        if task not in self.in_flight and task not in self.done:
+            self._join(task, channel)
+            self._start(channel)
 
     def _start_what_is_due(self, now: float) -> None:
+        is_idle = self.timeline.is_idle  # behind a busy link, a bucket may as well grow
         for channel, members in self.open.items():
-            if members and self._is_due(channel, now - self.last_start[channel]):
-                self._start_full(channel)
+            if any(self._is_pressing(task, channel) for task in members):
+                self._start(channel)
+            elif members and self._is_due(channel, now - self.last_start[channel]) and is_idle(channel.axis):
+                self._start_unawaited(channel)
+
+    def _is_pressing(self, task: _Task, channel: Channel) -> bool:
+        """A heavy op will wait for it, and it is too large to gain from company."""
+        return task.nodes[0] in self.facts.blocking and task.size > 4 * self.facts.cost.worth_a_latency(channel.axis)
 
     def _is_due(self, channel: Channel, seconds: float) -> bool:
         """Whether so much work makes one more collective's latency negligible. The bucket then need not be full."""
-        link = self.facts.cost.links[channel.axis]
-        is_large = self.open_bytes[channel] >= link.latency * link.bandwidth
-        return self.profile.overlaps and is_large and seconds >= PACE * link.latency
+        cost = self.facts.cost
+        return self.open_bytes[channel] >= cost.worth_a_latency(channel.axis) and seconds >= cost.pace(channel.axis)
 
     def _start(self, channel: Channel) -> list[_Task]:
         members = sorted(self.open[channel], key=lambda task: task.size % ALIGNMENT != 0)
-        nodes, link = [task.nodes[0] for task in members], self.facts.cost.links[channel.axis]
+        nodes, cost = [task.nodes[0] for task in members], self.facts.cost
         size = self.open_bytes.pop(channel)
-        is_small = size < min(link.latency * link.bandwidth, self.profile.bucket_bytes)
+        is_small = size < min(cost.worth_a_latency(channel.axis), self.profile.bucket_bytes)
         self.open[channel].clear()
         self.last_start[channel] = self.clock[self.reached - 1]
         values = [node.args[0] for node in nodes]
@@ -242,6 +254,8 @@ class _Scheduler:
         if is_small and self.facts.prefetchable.issuperset(nodes):
             self.early.add(starting)
         self.order.append(starting)
+        seconds = cost.links[channel.axis].latency + sum(task.wire_seconds for task in members)
+        self.arrival |= dict.fromkeys(members, self.timeline.send(channel.axis, seconds)[1])
         for index, (task, node) in enumerate(zip(members, nodes, strict=True)):
             Notes(node).stored = self.facts.is_kept_long(node, size)
             node.target, node.args = wait_for, (start, index)
@@ -287,9 +301,9 @@ class _Scheduler:
             self._take_from_ahead(channel)
             self._start(channel)
         members = self.in_flight[task]
-        self._emit(task)
-        self._finish(members)
         last_ahead = self.last_ahead.get(channel)
-        if self.ahead[channel] and (last_ahead is None or last_ahead is members):
+        if self.ahead[channel] and (last_ahead is None or last_ahead is members):  # so that the link never rests
             self._take_from_ahead(channel)
             self.last_ahead[channel] = self._start(channel) if self.open[channel] else None
+        self._emit(task)
+        self._finish(members)

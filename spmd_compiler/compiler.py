@@ -16,7 +16,9 @@ from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.printing import format_program
 from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.passes.compare import compare
+from spmd_compiler.passes.defer import defer
 from spmd_compiler.passes.emit import emit
+from spmd_compiler.passes.expand import expand
 from spmd_compiler.passes.outline import outline
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.randomize import randomize
@@ -45,6 +47,8 @@ PASSES: dict[Pass, verify.Check | None] = {
     regather: None,
     compare: None,
     # Here a joint graph is `split`, and forward and backward go on alone.
+    defer: None,
+    expand: None,
     outline: None,
     schedule: verify.collectives_are_bucketed,
 }

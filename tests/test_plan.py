@@ -182,7 +182,7 @@ def test_a_plan_saved_on_windows(tmp_path, encoding):
     ("change", "message"),
     [
         (lambda text: text[:-40], "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "format version 3"),
         (lambda text: text.replace('"version": 1', '"version": "1"'), "not a number"),
         (lambda text: text.replace('"inputs"', '"input"'), "the entry 'inputs' is missing"),
         (lambda text: re.sub(r'"dp": \d', '"dp": 7', text), "does not exist"),

@@ -17,7 +17,7 @@ from spmd_compiler.ir.nodes import results
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.rules.factoring import Factoring, LabelCut, Option, Strategy
-from spmd_compiler.rules.notation import Rule, RuleFunction, rule_for
+from spmd_compiler.rules.notation import TAUGHT, Rule, RuleFunction, rule_for
 from spmd_compiler.sharding.layout import describe
 from spmd_compiler.sharding.mesh import SimulatedMesh
 from spmd_compiler.sharding.sizes import Symbols, divides, quotient
@@ -28,6 +28,7 @@ def register_rule(op: Any, rule: str | Rule | RuleFunction, **traits: Any) -> No
     """`rule` is a formula such as "m k, k n -> m n" with its `traits`, a Rule, or a function of the op's arguments."""
     parsed = Rule.parse(rule, **({"exact_strides": True} | traits)) if isinstance(rule, str) else rule
     rule_for(_operator(op))((lambda *args, **kwargs: parsed) if isinstance(parsed, Rule) else parsed)
+    TAUGHT.add(op)
 
 
 def check_rule(op: Any, *args: Any, meshes: Sequence[Sequence[int]] = ((2,), (3,), (2, 2)), **kwargs: Any) -> int:

@@ -9,11 +9,14 @@ from spmd_compiler.base import stored
 from spmd_compiler.base.errors import SpmdError
 
 MiB = 1 << 20
+HOP = 0.2  # the share of a link's latency that each further rank of a ring adds
+
+_MAY_BE_ZERO = ("_bytes", "latency", "interference")
 
 
 def _check_numbers(record: Any) -> None:
     for field in dataclasses.fields(record):
-        value, least = getattr(record, field.name), 0 if field.name.endswith(("_bytes", "latency")) else math.ulp(0)
+        value, least = getattr(record, field.name), 0 if field.name.endswith(_MAY_BE_ZERO) else math.ulp(0)
         accepted = {float: (int, float), int: (int,), bool: (bool,)}.get(field.type, (Link,))  # type: ignore[arg-type]
         if type(value) not in accepted or (field.type in (int, float) and not least <= value < math.inf):
             raise ValueError(f"{field.name} cannot be {value!r}")
@@ -39,33 +42,32 @@ class Profile:
     native_collectives: bool  # False: build them from all-to-all, which is faster on gloo
     bucket_bytes: int
     keep_gathered_bytes: int
+    interference: float = 0.15  # the share of a transfer's time that compute loses meanwhile
 
     def __post_init__(self) -> None:
         _check_numbers(self)
+        if self.interference > 1:
+            raise ValueError(f"interference cannot be {self.interference!r}")
 
     @property
     def device_type(self) -> str:
         """Whose kernels and fusion are predicted. Only NCCL is best used by its own collectives, so that tells."""
         return "cuda" if self.native_collectives else "cpu"
 
-    @property
-    def overlaps(self) -> bool:
-        """Whether compute goes on during a transfer. On a CPU they share the cores."""
-        return self.device_type != "cpu"
-
     def link(self, ranks: int, span: int, ring: bool) -> Link:
         """For groups of `ranks` that each reach over `span` consecutive ranks.
 
         The ranks of a ring that share a node pool their network cards. In an all-to-all each has only its own.
         """
-        rounds = max(math.log2(ranks), 1)
-        if span <= self.ranks_per_node:
-            return Link(self.inside_node.latency * rounds, self.inside_node.bandwidth)
-        together = max(self.ranks_per_node * (ranks - 1) // (span - 1), 1) if ring and self.native_collectives else 1
-        pooled = min(
-            self.between_nodes.bandwidth * together, max(self.inside_node.bandwidth, self.between_nodes.bandwidth)
-        )
-        return Link(self.between_nodes.latency * rounds, pooled)
+        near, far = self.inside_node, self.between_nodes
+        slowest = near if span <= self.ranks_per_node else far
+        if not (ring and self.native_collectives):
+            return Link(slowest.latency * max(math.log2(ranks), 1), slowest.bandwidth)
+        together = ranks if span <= self.ranks_per_node else max(self.ranks_per_node * (ranks - 1) // (span - 1), 1)
+        nodes = math.ceil(ranks / together)
+        hops = near.latency * (ranks - nodes) + far.latency * (nodes - 1)
+        pooled = min(slowest.bandwidth * together, max(near.bandwidth, slowest.bandwidth))
+        return Link((1 - HOP) * slowest.latency + HOP * hops, pooled)
 
     def save(self, path: str | os.PathLike) -> None:
         stored.write(path, "profile", dataclasses.asdict(self))
@@ -73,11 +75,12 @@ class Profile:
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> Profile:
         links: dict[str, Any] = {name: Link(**fields[name]) for name in ("inside_node", "between_nodes")}
-        return Profile(**fields | links)
+        stock = PROFILES["h100" if fields["native_collectives"] else "cpu"]  # for what version 1 did not measure
+        return Profile(**{"interference": stock.interference} | fields | links)
 
 
 PROFILES = {
-    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB),
+    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB, 0.5),
     "a100": Profile(15e12, 215e12, 1.83e12, Link(1e-5, 243e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
     "h100": Profile(51e12, 685e12, 3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
     "h200": Profile(51e12, 685e12, 4.3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),

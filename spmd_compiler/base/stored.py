@@ -9,7 +9,7 @@ from typing import Any
 
 from spmd_compiler.base.errors import SpmdError
 
-VERSION = 1
+VERSIONS = {"plan": 2, "profile": 2, "checkpoint": 1}  # that are written. All earlier ones are read too.
 
 
 def write_text(path: str | os.PathLike, text: str) -> None:
@@ -33,7 +33,8 @@ def write_bytes(path: str | os.PathLike, data: bytes) -> None:
 
 
 def write(path: str | os.PathLike, kind: str, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": f"spmd-compiler {kind}", "version": VERSION} | content, indent=1) + "\n")
+    header = {"format": f"spmd-compiler {kind}", "version": VERSIONS[kind]}
+    write_text(path, json.dumps(header | content, indent=1) + "\n")
 
 
 @contextlib.contextmanager
@@ -45,8 +46,8 @@ def reading(path: str | os.PathLike, kind: str) -> Iterator[dict[str, Any]]:
             raise SpmdError(f"{path} is not a {kind} file")
         if type(version := content.pop("version")) not in (int, float):
             raise ValueError(f"its version is {version!r}, which is not a number")
-        if version != VERSION:
-            raise SpmdError(f"{path} has format version {version!r}, and this release reads only {VERSION}; upgrade it")
+        if version not in range(1, (latest := VERSIONS[kind]) + 1):
+            raise SpmdError(f"{path} has format version {version!r}, and this release reads up to {latest}; upgrade it")
         yield content
     except OSError as error:
         raise SpmdError(f"cannot read the {kind} {path}: {error.strerror}") from None

@@ -38,7 +38,7 @@ from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.absent import without_data
 from spmd_compiler.runtime.calling import on_dtensors, run_eagerly
 from spmd_compiler.runtime.driver import Boxed, drive
-from spmd_compiler.runtime.executable import Executable, group_names, with_groups
+from spmd_compiler.runtime.executable import Executable, bindings, with_groups
 from spmd_compiler.sharding.mesh import Mesh
 
 _AOT_CONFIG = {
@@ -194,7 +194,7 @@ def _with_held(function: Boxed, places: list[Place]) -> Boxed:
 
 def _bound(executable: Executable, kernels: list[Boxed], mesh: Mesh, options: Options) -> Boxed:
     bare = [getattr(each, "current_callable", each) for each in kernels]  # without Inductor's bookkeeping for each call
-    kernel = drive(executable.driver, bare, group_names(mesh)) if executable.driver else kernels[0]
+    kernel = drive(executable.driver, bare, bindings(mesh)) if executable.driver else kernels[0]
     return on_dtensors(kernel if options.inductor is None else inductor.below_autograd(kernel), executable, mesh)
 
 

@@ -19,7 +19,7 @@ from spmd_compiler.capture.guards import storage_address
 from spmd_compiler.capture.origins import example, graphs_in, storage_of
 from spmd_compiler.capture.reading import Trace, is_weight
 from spmd_compiler.ir.notes import Unpinned
-from spmd_compiler.rules import RULES
+from spmd_compiler.rules.notation import TAUGHT
 from spmd_compiler.runtime.checksums import digest
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
@@ -40,10 +40,9 @@ def own_targets() -> dict[str, Any]:
 
 def key_of(trace: Trace) -> str | None:
     """None if the result is not to be cached. Each part is logged at DEBUG, to tell why two runs differ."""
-    has_own_rules = any(
-        not getattr(rule, "__module__", "").startswith(("spmd_compiler.rules", "functools")) for rule in RULES.values()
-    )
-    if trace.options.inductor is None or trace.options.cudagraphs or has_own_rules or compiler.is_watched():
+    if trace.options.inductor is None or trace.options.cudagraphs or compiler.is_watched():
+        return None
+    if TAUGHT:  # no key can cover all that a function of the user's reads
         return None
     graphs, mesh = graphs_in(trace.module), trace.mesh
     try:

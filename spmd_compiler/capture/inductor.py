@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +13,14 @@ import torch.distributed as dist
 from torch import fx
 from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
 from torch._guards import TracingContext
-from torch._inductor import compile_fx, config, inductor_prims
+from torch._inductor import comm_lowering, compile_fx, config, inductor_prims, lowering
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
 from spmd_compiler.base.options import OWN_OPTIONS, Options
-from spmd_compiler.ir.nodes import is_tensor
-from spmd_compiler.runtime import progress
+from spmd_compiler.ir.nodes import is_pointwise, is_tensor
+from spmd_compiler.runtime import polling, progress
 from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.runtime.executable import SLIGHT
 from spmd_compiler.sharding import ops
@@ -32,6 +33,12 @@ DEFAULTS = {
     "size_asserts": False,  # the boundary has checked the inputs' strides
     "alignment_asserts": False,
 }
+
+# As a collective, whose input must stay untouched until the wait.
+lowering.add_layout_constraint(polling.all_to_all_single, lowering.constrain_to_fx_strides)
+lowering.register_lowering(polling.all_to_all_single, type_promotion_kind=None)(
+    functools.partial(comm_lowering._create_out_of_place, polling.all_to_all_single)
+)
 
 
 @dataclasses.dataclass
@@ -159,9 +166,7 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
 def _compute_scalars_once(graph: fx.Graph) -> None:
     """Inductor would inline a scalar's arithmetic, such as Adam's powers, into the innermost loop of its readers."""
     for node in list(graph.nodes):
-        is_scalar = (
-            is_tensor(node) and not node.meta["val"].ndim and torch.Tag.pointwise in getattr(node.target, "tags", ())
-        )
+        is_scalar = is_pointwise(node) and not node.meta["val"].ndim
         if is_scalar and (readers := [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]):
             _store(node, readers)
 

@@ -49,6 +49,7 @@ def capture_step(step: Callable[..., Any], args: tuple, kwargs: dict, device_typ
 
         def keep(module: fx.GraphModule, *_: Any) -> None:
             found.append(trace.read(module))
+            trace.check(found[0].access)
             raise _Seen
 
         def refuse(*_: Any, **__: Any) -> None:

@@ -12,6 +12,7 @@ from spmd_compiler.sharding.runs import missing, runs_of, sample_ranks
 from spmd_compiler.sharding.sizes import Symbols, TensorType
 
 BUCKETED_LATENCY = 0.03  # the share of a collective's latency that a value pays when it travels in a bucket
+PACE = 12  # latencies
 LOCAL_STEP = 1e-8  # seconds; breaks ties in favour of leaving a value as it is
 
 
@@ -55,16 +56,30 @@ class CostModel:
     def message_time(self, axis: int, sent_bytes: float) -> float:
         return self.direct[axis].latency + sent_bytes / self.direct[axis].bandwidth
 
-    def transfer_time(self, tensor: TensorType, step: Step) -> float:
-        """Packing, sending and unpacking, without the latency."""
+    def wire_time(self, tensor: TensorType, step: Step) -> float:
         link = (self.direct if step.move in (Move.ALL_TO_ALL, Move.RECUT) else self.links)[step.axis]
-        copies = self.local_bytes(tensor, step.source) + self.local_bytes(tensor, step.target)
-        return self.sent_bytes(tensor, step) / link.bandwidth + self.memory_time(copies)
+        return self.sent_bytes(tensor, step) / link.bandwidth
+
+    def copy_time(self, tensor: TensorType, step: Step) -> float:
+        """Into a bucket and out of it."""
+        return self.memory_time(self.local_bytes(tensor, step.source) + self.local_bytes(tensor, step.target))
+
+    def worth_a_latency(self, axis: int) -> float:
+        """The bytes that take as long as the latency does."""
+        return self.links[axis].latency * self.links[axis].bandwidth
+
+    def pace(self, axis: int) -> float:
+        """The seconds of compute beside which one more collective is negligible.
+
+        Overlap is arranged by this and not by the bandwidth, so it also works on a link slower than its profile.
+        """
+        return PACE * self.links[axis].latency
 
     def step_time(self, tensor: TensorType, step: Step, bucketed: bool = False) -> float:
         if not step.move.communicates:
             return LOCAL_STEP
-        return self.links[step.axis].latency * (BUCKETED_LATENCY if bucketed else 1) + self.transfer_time(tensor, step)
+        latency = self.links[step.axis].latency * (BUCKETED_LATENCY if bucketed else 1)
+        return latency + self.wire_time(tensor, step) + self.copy_time(tensor, step)
 
     def _reshard_time(self, tensor: TensorType, source: Layout, target: Layout, bucketed: frozenset[int]) -> float:
         return sum(self.step_time(tensor, step, step.axis in bucketed) for step in route(tensor.shape, source, target))

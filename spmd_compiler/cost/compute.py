@@ -1,12 +1,25 @@
 """The predicted time of one op under a strategy."""
 
+import functools
 import math
 
-from spmd_compiler.cost.collectives import CostModel
+from torch import fx
+
+from spmd_compiler.cost.collectives import CostModel, cost_model
+from spmd_compiler.ir.nodes import is_view
+from spmd_compiler.ir.notes import Notes
+from spmd_compiler.ir.program import Program
 from spmd_compiler.rules.factoring import Factoring, Strategy
 from spmd_compiler.sharding.layout import whole
 
 FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
+
+
+def node_time(program: Program, node: fx.Node) -> float:
+    """The compute of a planned node, for one of the layers that it stands for."""
+    if node.op != "call_function" or not (strategy := Notes(node).strategy) or is_view(node):
+        return 0.0
+    return program.memo(functools.cache, compute_time)(cost_model(program), strategy, False)
 
 
 def op_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:

@@ -28,11 +28,12 @@ class Collective(NamedTuple):
 
 
 class Event(NamedTuple):
-    """An op or a collective, in the order in which they run."""
+    """An op or a collective, in the order in which they are issued."""
 
     name: str
     axis: str | None  # None: compute
     line: str
+    start: float
     seconds: float
     usage: dict[str, int]  # bytes of memory by kind
 
@@ -44,6 +45,7 @@ class GraphReport:
     collectives: list[Collective]
     fallbacks: list[tuple[str, str]]  # ops without a rule that ran on gathered operands, and their lines
     events: list[Event]
+    seconds: float  # from the first op until all has arrived
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -62,9 +64,15 @@ class GraphReport:
         return sum(collective.seconds for collective in self.collectives)
 
     @property
-    def seconds(self) -> float:
-        """With no credit for overlap."""
-        return self.compute_seconds + self.communication_seconds
+    def exposed_seconds(self) -> float:
+        """What communication adds to the compute."""
+        return max(self.seconds - self.compute_seconds, 0)
+
+    def memory_over_time(self) -> list[tuple[float, float, dict[str, int]]]:
+        """From when until when each usage holds."""
+        issued = [event for event in self.events if event.axis is None]
+        ends = [*(event.start for event in issued[1:]), self.seconds]
+        return [(event.start, end, event.usage) for event, end in zip(issued, ends, strict=True)]
 
     @property
     def peak_usage(self) -> dict[str, int]:

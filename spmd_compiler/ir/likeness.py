@@ -33,7 +33,7 @@ class Likeness:
         else:
             arguments = () if node.target is ops.reshard else (node.args, node.kwargs)
             call = node.target, repr(fx.node.map_arg(arguments, lambda _: ...))
-        plan = notes.strategy and notes.strategy.options, notes.step, notes.bucket, notes.stored
+        plan = notes.strategy and notes.strategy.options, notes.step, notes.bucket, notes.stored, notes.is_covered
         return self._number((call, plan, self.of_value(node)))
 
     def of_value(self, node: fx.Node) -> Hashable:

@@ -1,15 +1,16 @@
 """The kinds of node, and their parts."""
 
+import collections
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler.ir.notes import Notes, step_of
+from spmd_compiler.ir.notes import Notes, Piece, step_of
 from spmd_compiler.rules.attention import NEVER_DRAW
 from spmd_compiler.sharding import ops
 
@@ -46,7 +47,11 @@ def is_getitem(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
-    return is_getitem(node) or node.target in (ops.seam, depart) or getattr(node.target, "is_view", False)
+    return is_getitem(node) or node.target in (ops.seam, depart, chunk_of) or getattr(node.target, "is_view", False)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return is_tensor(node) and torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_backward(node: fx.Node) -> bool:
@@ -150,11 +155,29 @@ def travels(node: fx.Node) -> bool:
     return changes_layout(node) and (sent_value(node) if node.target is wait_for else node.args[0]).target is depart
 
 
+def by_piece(nodes: Iterable[fx.Node]) -> dict[Piece | None, list[fx.Node]]:
+    members = collections.defaultdict(list)
+    for node in nodes:
+        members[Notes(node).piece].append(node)
+    return members
+
+
 def regroup(x: torch.Tensor, groups: list[int]) -> torch.Tensor:
     """Flattens each group of consecutive dims. In a forward graph, the node with this target does the reverse."""
     for dim, count in enumerate(groups):
         x = x.flatten(dim, dim + count - 1)
     return x
+
+
+def chunk_of(x: torch.Tensor, dim: int, runs: int, count: int, index: int) -> torch.Tensor:
+    """One of `count` parts of each of the `runs` into which a shard's dim falls."""
+    return x.unflatten(dim, (runs, count, -1)).select(dim + 1, index).flatten(dim, dim + 1)
+
+
+def join_chunks(chunks: list[torch.Tensor], dim: int, runs: int) -> torch.Tensor:
+    if runs == 1:  # Inductor then has each chunk made in its place
+        return torch.cat(chunks, dim)
+    return torch.cat([x.unflatten(dim, (runs, -1)) for x in chunks], dim + 1).flatten(dim, dim + 1)
 
 
 def exchanges(node: fx.Node) -> bool:

@@ -65,6 +65,7 @@ class Notes:
     strategy: Strategy | None = None
     layout: Layout | None = None
     step: Step | None = None  # on a reshard, and on the wait that it becomes
+    is_covered: bool = False  # on a collective: the work that follows it was put there to hide it
     piece: Piece | None = None  # None: the graph is compiled whole. On a collective, the piece that unpacks it.
     bucket: Bucket | None = None
     stored: bool = False  # on a wait: its result goes to memory at once, so that its terms can be freed

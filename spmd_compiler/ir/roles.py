@@ -31,10 +31,15 @@ def free_of(graph: fx.Graph, test: Test = is_heavy) -> set[fx.Node]:
     return found
 
 
-def prefetchable(graph: fx.Graph) -> list[fx.Node]:
-    """The collectives that need nothing but light ops on the inputs, in the order of their use."""
-    free = free_of(graph, lambda node: communicates(node) or is_heavy(node) or is_ordered(node))
-    return [node for node in graph.nodes if communicates(node) and free.issuperset(node.all_input_nodes)]
+class Roles:
+    """What holds of a graph's nodes once its collectives are among them."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        free = free_of(graph, lambda node: communicates(node) or is_heavy(node) or is_ordered(node))
+        self.urgent = awaited_by(graph)
+        # The collectives that need nothing but light ops on the inputs.
+        self.prefetchable = {x for x in graph.nodes if communicates(x) and free.issuperset(x.all_input_nodes)}
+        self.blocking = set(filter(communicates, self.urgent)) - self.prefetchable
 
 
 def batch_axes_of(program: Program) -> frozenset[int]:

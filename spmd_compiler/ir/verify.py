@@ -72,4 +72,5 @@ def collectives_are_bucketed(program: Program) -> Faults:
             yield node, "has a value that is not waited for exactly once"
         if has_written and (communicates(node) or exchanges(node)):
             yield node, "comes after a write to an input, which a dead rank would then leave torn"
-        has_written = has_written or (is_input_write(node) and not updates_in_place(node))
+        if is_input_write(node) and not (Notes(node).piece and updates_in_place(node)):
+            has_written = True

@@ -22,6 +22,7 @@ class Envelope(NamedTuple):
     native: Move | None  # None: an all-to-all, which carries any mix
     peers: tuple[int, ...]  # the coordinates, in the order of the group's ranks
     me: int
+    all_to_all: Callable[..., Tensor] | None = None  # in place of the functional collective
 
     @staticmethod
     def of(mesh: Mesh, axis: int, native: Move | None) -> Envelope:
@@ -61,7 +62,7 @@ class Envelope(NamedTuple):
             return [0 if peer == me else sum(lengths[first[peer] : first[peer] + count]) for peer in self.peers]
 
         buffer = _joined(parts)
-        pending = c10d.all_to_all_single(buffer, splits(received), splits(sent), self.group)
+        pending = (self.all_to_all or c10d.all_to_all_single)(buffer, splits(received), splits(sent), self.group)
         kept = [parcel[me] if len(parcel) > 1 else None for parcel in parcels]
 
         def wait() -> list[Parcel]:

@@ -30,7 +30,7 @@ def _section(graph: GraphReport) -> str:
     return (
         f"<section><h2>{escape(graph.title)}</h2><ul>{summary}</ul>"
         "<h3>Timeline</h3>"
-        f'<p class="note">Predicted, with no overlap. Point at a bar for its op and line.{folded}</p>'
+        f'<p class="note">Predicted. Point at a bar for its op and line.{folded}</p>'
         f'{_timeline(graph)}<p class="legend">{legend}</p>'
         f"<h3>Layouts</h3>{_tree([(name.split('.'), layout) for name, layout in graph.inputs.items()])}"
         f"{_table('Collectives', *text.collectives(graph))}{_table('Fallbacks', *text.fallbacks(graph))}</section>"
@@ -40,22 +40,22 @@ def _section(graph: GraphReport) -> str:
 def _timeline(graph: GraphReport) -> str:
     lanes = [None, *dict.fromkeys(event.axis for event in graph.events if event.axis)]
     scale, top = (WIDTH - MARGIN) / (graph.seconds or 1), len(lanes) * LANE + 16
-    edges = [MARGIN + scale * end for end in (0, *itertools.accumulate(event.seconds for event in graph.events))]
-    spans = list(zip(graph.events, itertools.pairwise(edges), strict=True))
+    spans = [(usage, (MARGIN + scale * start, MARGIN + scale * end)) for start, end, usage in graph.memory_over_time()]
     parts = [_label(MARGIN - 8, index * LANE + 16, lane or "compute") for index, lane in enumerate(lanes)]
-    for event, (left, right) in spans:
-        if event.axis or right - left > 0.05:
+    for event in graph.events:
+        left, width = MARGIN + scale * event.start, scale * event.seconds
+        if event.axis or width > 0.05:
             tip = escape(f"{event.name}, {text.time_text(event.seconds)}, {text.short(event.line)}")
             parts.append(
                 f'<rect class="{"link" if event.axis else "compute"}" x="{left:.2f}"'
                 f' y="{lanes.index(event.axis) * LANE}"'
-                f' width="{max(right - left, 0.5):.2f}" height="{LANE - 4}"><title>{tip}</title></rect>'
+                f' width="{max(width, 0.5):.2f}" height="{LANE - 4}"><title>{tip}</title></rect>'
             )
     bottom, peak = top + CHART, max(graph.peak_bytes, 1)
     for count in range(len(KINDS), 0, -1):  # stacked, by drawing the tallest first
-        heights = [bottom - CHART * sum(event.usage[kind] for kind in KINDS[:count]) / peak for event, _ in spans]
+        heights = [bottom - CHART * sum(usage[kind] for kind in KINDS[:count]) / peak for usage, _ in spans]
         points = " ".join(f"{x:.1f},{y:.1f}" for y, (_, span) in zip(heights, spans, strict=True) for x in span)
-        parts.append(f'<polygon class="kind{count - 1}" points="{MARGIN},{bottom} {points} {edges[-1]:.1f},{bottom}"/>')
+        parts.append(f'<polygon class="kind{count - 1}" points="{MARGIN},{bottom} {points} {WIDTH},{bottom}"/>')
     parts += [_label(MARGIN - 8, top + 10, text.size_text(peak)), _label(MARGIN - 8, top + CHART // 2, "memory")]
     parts += [_label(MARGIN - 8, bottom, "0"), _label(WIDTH, bottom + 18, text.time_text(graph.seconds))]
     return f'<svg role="img" aria-label="Timeline" viewBox="0 0 {WIDTH} {bottom + 24}">{"".join(parts)}</svg>'

@@ -1,7 +1,6 @@
 """A report as terminal text, and the tables that the HTML page shares with it."""
 
 import collections
-import itertools
 import os
 import re
 
@@ -28,8 +27,8 @@ def summary(graph: GraphReport) -> list[str]:
     parts = ", ".join(f"{size_text(size)} {kind}" for kind, size in graph.peak_usage.items() if size)
     return [
         f"{count} collectives, {size_text(graph.sent_bytes)} sent by each rank",
-        f"predicted time: {time_text(graph.compute_seconds)} of compute, "
-        f"{time_text(graph.communication_seconds)} of communication",
+        f"predicted time: {time_text(graph.seconds)} ({time_text(graph.compute_seconds)} of compute; of "
+        f"{time_text(graph.communication_seconds)} of communication, {time_text(graph.exposed_seconds)} is not hidden)",
         f"predicted peak: {size_text(graph.peak_bytes)} ({parts})",
     ]
 
@@ -86,10 +85,9 @@ def _inputs(graph: GraphReport) -> Table:
 def _memory_chart(graph: GraphReport) -> str:
     """The highest use in each slice of the step's time, from nothing to the peak."""
     highest, scale = [0] * CHART_WIDTH, (CHART_WIDTH - 1) / (graph.seconds or 1)
-    ends = [0.0, *itertools.accumulate(event.seconds for event in graph.events)]
-    for event, (start, end) in zip(graph.events, itertools.pairwise(ends), strict=True):
+    for start, end, usage in graph.memory_over_time():
         for column in range(int(start * scale), min(round(end * scale), CHART_WIDTH - 1) + 1):
-            highest[column] = max(highest[column], sum(event.usage.values()))
+            highest[column] = max(highest[column], sum(usage.values()))
     return "".join(BARS[size * (len(BARS) - 1) // max(*highest, 1)] for size in highest)
 
 

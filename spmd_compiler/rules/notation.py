@@ -64,6 +64,7 @@ RuleFunction = Callable[..., Rule | None]
 
 RULES: dict[Any, RuleFunction] = {}
 NAMED_RULES: dict[str, RuleFunction] = {}  # for the ops of other libraries, which need not be imported
+TAUGHT: set[Any] = set()  # the ops whose rules come from the user
 
 
 def overloads(op: Any) -> list[Any]:

@@ -5,18 +5,18 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from spmd_compiler.runtime.executable import Driver, Receive, Send
+from spmd_compiler.runtime.executable import Binding, Driver, Receive, Send
 
 type Boxed = Callable[[list[Any]], Any]  # takes its arguments as a list, and empties it
 
 
-def drive(driver: Driver, pieces: Sequence[Boxed], groups: Mapping[str, str]) -> Boxed:
+def drive(driver: Driver, pieces: Sequence[Boxed], axes: Mapping[str, Binding]) -> Boxed:
     last_use = {slot: at for at, call in enumerate(driver.calls) for slot in call.reads}
     last_use |= dict.fromkeys(driver.results, len(driver.calls))  # type: ignore[arg-type]
 
     def function(action: int | Send | Receive) -> Boxed:
         if isinstance(action, Send):
-            envelope = action.envelope._replace(group=groups[action.envelope.group])
+            envelope = action.envelope._replace(**axes[action.envelope.group]._asdict())
             return functools.partial(send, action._replace(envelope=envelope))
         return receive if isinstance(action, Receive) else pieces[action]
 
@@ -26,7 +26,7 @@ def drive(driver: Driver, pieces: Sequence[Boxed], groups: Mapping[str, str]) ->
     ]
 
     def run(args: list[Any]) -> list[Any]:
-        values = args[:]
+        values = [x if slot in last_use else None for slot, x in enumerate(args)]
         args.clear()
         for call, reads, freed in steps:
             given = [values[slot] for slot in reads]

@@ -1,7 +1,7 @@
 """What the compiler makes for one rank. It is plain data, and names meshes and process groups only by number."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -10,10 +10,13 @@ from torch.distributed.tensor import Placement
 from spmd_compiler.ir.nodes import is_user_collective
 from spmd_compiler.ir.program import Agreement, copied
 from spmd_compiler.local.envelope import Envelope
+from spmd_compiler.runtime import polling
 from spmd_compiler.sharding.mesh import Mesh, axis_name
 from spmd_compiler.sharding.strides import Order
 
 SLIGHT = "spmd_slight"  # in the meta of a piece that is run as it is, without Inductor
+
+_ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
 
 
 class Form(NamedTuple):
@@ -72,14 +75,27 @@ class Executable(NamedTuple):
     agreement: Agreement | None
 
 
-def group_names(mesh: Mesh) -> dict[str, str]:
-    return {axis_name(axis): group.group_name for axis, group in enumerate(mesh.groups)}
+class Binding(NamedTuple):
+    """What stands for a mesh axis at run time."""
+
+    group: str
+    all_to_all: Any
+
+
+def bindings(mesh: Mesh) -> dict[str, Binding]:
+    def bound(group: Any) -> Binding:
+        polls = polling.polls(group, mesh.device_mesh.device_type)
+        return Binding(group.group_name, polling.all_to_all_single if polls else _ALL_TO_ALL)
+
+    return {axis_name(axis): bound(group) for axis, group in enumerate(mesh.groups)}
 
 
 def with_groups(module: fx.GraphModule, mesh: Mesh) -> fx.GraphModule:
-    meta, module, names = module.meta, copied(module), group_names(mesh)
+    meta, module, axes = module.meta, copied(module), bindings(mesh)
     module.meta = meta
     for node in module.graph.nodes:
-        if is_user_collective(node) and isinstance(node.args[-1], str):
-            node.args = (*node.args[:-1], names.get(node.args[-1], node.args[-1]))
+        if is_user_collective(node) and (binding := axes.get(node.args[-1])):
+            node.args = (*node.args[:-1], binding.group)
+            if node.target is _ALL_TO_ALL:
+                node.target = binding.all_to_all
     return module

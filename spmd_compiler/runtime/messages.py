@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spmd_compiler.runtime import polling
 from spmd_compiler.sharding.mesh import Mesh
 
 
@@ -40,7 +41,7 @@ def by_rank(groups: list[Any], value: Any) -> dict[int, Any]:
 def _exchange(group: Any, sent: Tensor) -> Tensor:
     """An all-to-all takes one round, where gloo's all-reduce takes two for each rank."""
     arrived = torch.empty_like(sent)
-    group.alltoall_base(arrived, sent, [], []).wait()
+    polling.finish(group.alltoall_base(arrived, sent, [], []))
     return arrived
 
 

@@ -30,7 +30,9 @@ class Problem:
     def add_edge(self, first: int, second: int, costs: np.ndarray) -> None:
         if first > second:
             first, second, costs = second, first, costs.T
-        if costs.shape[0] == 1:
+        if first == second:
+            self.unary[first] += costs.diagonal()
+        elif costs.shape[0] == 1:
             self.unary[second] += costs[0]
         elif costs.shape[1] == 1:
             self.unary[first] += costs[:, 0]

@@ -20,6 +20,7 @@ from spmd_compiler.sharding.layout import Cut, Layout, cuts
 from spmd_compiler.sharding.routes import route
 from spmd_compiler.sharding.sizes import TensorType
 from spmd_compiler.solver.elimination import Problem
+from spmd_compiler.solver.ties import leaders_of
 from spmd_compiler.solver.vertices import Value, Vertex
 
 IMPOSSIBLE = 1e6  # seconds
@@ -38,6 +39,7 @@ class Choice(NamedTuple):
 class Pricing:
     def __init__(self, program: Program, vertices: list[Vertex]) -> None:
         self.cost, self.vertices = cost_model(program), vertices
+        self.leaders = leaders_of(vertices)
         self.batch_axes = batch_axes_of(program)
         self.all_axes = frozenset(range(len(program.mesh.ranks)))
         heavy = {vertex.node for vertex in vertices if vertex.strategy.is_heavy}
@@ -50,8 +52,15 @@ class Pricing:
         self._time = program.memo(_cached, op_time, self.cost)
 
     def problem(self, strategies: dict[Vertex, list[Strategy]]) -> tuple[Problem, list[list[Choice]]]:
-        problem, choices = Problem(), {vertex: self._choices(vertex, strategies) for vertex in self.vertices}
-        variables = {v: problem.add_variable(self._own_costs(v, choices[v])) for v in self.vertices}
+        """It has a variable for each leader, in their order, and these choices for it."""
+        strategies = self._pooled(strategies)
+        choices = self._pooled({vertex: self._choices(vertex, strategies) for vertex in self.vertices})
+        problem, variables = Problem(), dict[Vertex, int]()
+        for vertex, leader in self.leaders.items():
+            own = self._own_costs(vertex, choices[vertex])
+            variables[vertex] = problem.add_variable(own) if vertex is leader else variables[leader]
+            if vertex is not leader:
+                problem.unary[variables[leader]] += own
         for vertex in self.vertices:
             for slot, value in enumerate(vertex.inputs):
                 held = tuple((c.strategy.results[value.index], c.shared) for c in choices[value.producer])
@@ -73,7 +82,15 @@ class Pricing:
                 own = [[isinstance(s, Cut) and s for s in c.strategy.results[0]] for c in choices[vertex]]
                 costs = IMPOSSIBLE * np.array([[a != b for b in own] for a in results])
                 problem.add_edge(variables[vertex.follows], variables[vertex], costs)
-        return problem, list(choices.values())
+        return problem, [choices[leader] for leader in dict.fromkeys(self.leaders.values())]
+
+    def _pooled[T](self, by_vertex: dict[Vertex, list[T]]) -> dict[Vertex, list[T]]:
+        """Tied vertices share all that any of them has."""
+        pools: dict[Vertex, dict[T, None]] = collections.defaultdict(dict)
+        for vertex, leader in self.leaders.items():
+            pools[leader] |= dict.fromkeys(by_vertex[vertex])
+        lists = {leader: list(pool) for leader, pool in pools.items()}
+        return {vertex: lists[leader] for vertex, leader in self.leaders.items()}
 
     def _choices(self, vertex: Vertex, strategies: dict[Vertex, list[Strategy]]) -> list[Choice]:
         choices = [Choice(strategy, None) for strategy in strategies[vertex]]

@@ -44,7 +44,7 @@ class Vertex:
 
 def build_vertices(program: Program) -> list[Vertex]:
     """In the graph's order, and last one for each result of the graph that is a tensor."""
-    factorings = _Factorings(program)
+    factorings = Factorings(program)
     axes, everywhere = len(program.mesh.ranks), whole(program.mesh.ranks)
     by_node: dict[fx.Node, Vertex] = {}
     vertices: list[Vertex] = []
@@ -121,7 +121,7 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
     return None
 
 
-class _Factorings:
+class Factorings:
     """Calls that look alike share one factoring, so repeated layers share its caches."""
 
     def __init__(self, program: Program) -> None:

@@ -1,0 +1,88 @@
+"""Communication is hidden behind compute, and the values stay those of one device."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
+
+from spmd_compiler.base.profiles import PROFILES, Link
+from spmd_compiler.cost.timeline import report_on
+from spmd_compiler.ir.nodes import is_heavy, join_chunks, start_bucket
+from spmd_compiler.passes import outline
+from tests.simulated import Traced
+
+R = Replicate()
+LINK = Link(1e-6, 2e7)
+# Toy sizes are then worth cutting and hiding, as real ones are on a cluster.
+SLOW = dataclasses.replace(PROFILES["cpu"], flops=1e8, inside_node=LINK, interference=0)
+
+
+def layers(x, *weights, between=lambda h: F.rms_norm(h, h.shape[-1:])):
+    for up, down in zip(weights[::2], weights[1::2], strict=True):
+        x = x + F.linear(F.silu(F.linear(between(x), up)), down)
+    return x
+
+
+def inputs(rows, depth=3):
+    shapes = [(*rows, 12), *[(96, 12), (12, 96)] * depth]
+    return [(torch.randn(shape) / 4).requires_grad_() for shape in shapes]
+
+
+def megatron(x, depth=3):
+    return [x, *[Shard(0), Shard(1)] * depth]
+
+
+def hidden_share(program):
+    report = report_on(program, "")
+    return 1 - report.exposed_seconds / report.communication_seconds
+
+
+def products_during_each_collective(program):
+    nodes = list(program.graph.nodes)
+    starts = program.graph.find_nodes(op="call_function", target=start_bucket)
+    return [sum(map(is_heavy, nodes[nodes.index(start) : nodes.index(min(start.users))])) for start in sorted(starts)]
+
+
+@pytest.mark.parametrize("x", [R, Shard(0), Shard(1)])
+@pytest.mark.parametrize("rows", [(4, 6), (1, 24), (3, 8)])
+def test_tensor_parallel_collectives_hide_behind_chunks_and_weight_gradients(rows, x):
+    program = Traced(layers, inputs(rows)).check((2,), list(zip(megatron(x))), profile=SLOW)
+    assert program.graph.find_nodes(op="call_function", target=join_chunks)
+    assert hidden_share(program) > 0.6
+
+
+@pytest.mark.parametrize("mesh", [(2, 2), (3, 2), (2, 3)])
+@pytest.mark.parametrize("rows", [(8, 6), (5, 12)])
+def test_chunks_of_a_batch_that_is_also_cut(mesh, rows):
+    placements = list(zip([Shard(0), *[R] * 6], megatron(Shard(1)), strict=True))
+    Traced(layers, inputs(rows)).check(mesh, placements, profile=SLOW)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda h: h - h.mean((0, 1)), lambda h: h.cumsum(0), lambda h: h + h.flip(0), lambda h: h * h.transpose(0, 1)],
+)
+def test_rows_that_need_each_other(between):
+    traced = Traced(lambda *each: layers(*each, between=between), inputs((4, 4)))
+    traced.check((2,), list(zip(megatron(R))), profile=SLOW)
+
+
+def test_small_collectives_are_not_cut():
+    program = Traced(layers, inputs((4, 6))).plan((2,), list(zip(megatron(R))))
+    assert not program.graph.find_nodes(op="call_function", target=join_chunks)
+
+
+@pytest.mark.parametrize("weights", [R, Shard(0)])
+def test_weights_and_gradients_travel_while_other_layers_compute(weights, monkeypatch):
+    monkeypatch.setattr(outline, "SMALLEST_TOTAL_SAVING", 1 << 30)
+    program = Traced(layers, inputs((64, 8), 6)).check((2,), list(zip([Shard(0), *[weights] * 12])), profile=SLOW)
+    counts = products_during_each_collective(program)
+    assert len(counts) > 6 and all(counts[1:-1]) and hidden_share(program) > 0.7
+
+
+def test_compute_that_shares_its_cores_with_the_transfers_hides_nothing():
+    profile = dataclasses.replace(SLOW, interference=1)
+    program = Traced(layers, inputs((4, 6))).plan((2,), list(zip(megatron(R))), profile=profile)
+    assert hidden_share(program) == pytest.approx(0, abs=1e-9)
