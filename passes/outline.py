@@ -12,9 +12,12 @@ from collections.abc import Iterator
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from spmd_compiler.cost.collectives import cost_model
+from spmd_compiler.cost.compute import node_time
 from spmd_compiler.cost.memory import bucketed_bytes, local_bytes
 from spmd_compiler.ir.likeness import Likeness, Run, best_run
-from spmd_compiler.ir.nodes import communicates, is_getitem, is_input_write, is_pointwise, is_tensor, operands
+from spmd_compiler.ir.nodes import communicates, is_getitem, is_heavy, is_input_write, is_pointwise, is_tensor, operands
+from spmd_compiler.ir.notes import step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import Roles
 from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
@@ -23,6 +26,7 @@ from spmd_compiler.sharding import ops
 SHORTEST_PERIOD = 24  # nodes. Calling a shorter piece would cost too much beside its work.
 SMALLEST_SAVING = 120  # nodes, for one run
 SMALLEST_TOTAL_SAVING = 500  # below this a graph is compiled whole, with nothing lost at the seams
+LONG_LAYER = 4  # times the compute that pays for a collective
 UNCUTTABLE = 1 << 60  # bytes, for what is not a tensor
 
 
@@ -35,17 +39,23 @@ def outline(program: Program) -> None:
     cutter = _Cutter(program, nodes)
     cuts = sorted({0, *(map(cutter.position.__getitem__, seams) if seams else cutter.cuts(0, len(nodes))), len(nodes)})
     if seams or cutter.saving >= SMALLEST_TOTAL_SAVING:
-        urgent, ahead = roles.urgent, roles.prefetchable
-        sizes = {x: bucketed_bytes(program, x) for x in filter(communicates, nodes) if x in ahead or x not in urgent}
         blocks = [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
-        limit = program.options.profile.bucket_bytes
-        form_pieces(program, [part for block in blocks for part in _by_buckets(block, sizes, ahead, limit)], roles)
+        form_pieces(program, [part for block in blocks for part in _by_buckets(program, block, roles)], roles)
 
 
-def _by_buckets(
-    block: list[fx.Node], sizes: dict[fx.Node, int], ahead: set[fx.Node], limit: int
-) -> Iterator[list[fx.Node]]:
-    """Divides a layer whose weights or gradients fill several buckets, so that it need not hold them all at once."""
+def _by_buckets(program: Program, block: list[fx.Node], roles: Roles) -> Iterator[list[fx.Node]]:
+    """Divides a layer whose weights or gradients fill several buckets, so that it need not hold them all at once.
+
+    A long one is divided anyway. The gradients of the last layer have no other work to hide behind.
+    """
+    sizes = {x: bucketed_bytes(program, x) for x in block if communicates(x) and x not in roles.blocking}
+    limit, ahead = program.options.profile.bucket_bytes, roles.prefetchable
+    gradients = [x for x in sizes if x not in ahead]
+    cost, axes = cost_model(program), {step_of(x).axis for x in gradients}
+    pace, smallest = max(map(cost.pace, axes), default=math.inf), max(map(cost.worth_a_latency, axes), default=0)
+    if sum(node_time(program, x) for x in block if is_heavy(x)) > LONG_LAYER * pace:
+        halfway = max(sum(map(sizes.__getitem__, gradients)) // 2, int(smallest))
+        limit = limit if len(gradients) < len(sizes) else min(limit, halfway)
     start, held = 0, 0
     for at, node in enumerate(block):
         if node in ahead and held >= limit:

@@ -6,7 +6,7 @@ import itertools
 from torch import fx
 
 from spmd_compiler.cost.collectives import cost_model
-from spmd_compiler.ir.nodes import is_getitem, operands, replace_operands
+from spmd_compiler.ir.nodes import is_getitem, is_input_write, operands, replace_operands
 from spmd_compiler.ir.notes import Notes, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
@@ -34,8 +34,9 @@ def reshard(program: Program) -> None:
             step = trees[value][layout]
             source = in_layout(value, step.source, reader)
             # A sum is reduced where it is made. Its reader may come after all of backward, and its terms are large.
-            reduces = isinstance(step.source[step.axis], Pending)
-            with program.graph.inserting_before(_after(source) if reduces else reader):
+            # Likewise an updated weight is gathered at once, though it is written last.
+            is_early = isinstance(step.source[step.axis], Pending) or is_input_write(reader)
+            with program.graph.inserting_before(_after(source) if is_early else reader):
                 node = made[value, layout] = program.graph.create_node(
                     "call_function", ops.reshard, (source, next(numbers)), name=step.move.value
                 )

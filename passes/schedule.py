@@ -300,6 +300,8 @@ class _Scheduler:
             self._join(task, channel)
             self._take_from_ahead(channel)
             self._start(channel)
+        elif self.open_bytes[channel] >= self.facts.cost.worth_a_latency(channel.axis):
+            self._start(channel)  # else the link would rest after this wait
         members = self.in_flight[task]
         last_ahead = self.last_ahead.get(channel)
         if self.ahead[channel] and (last_ahead is None or last_ahead is members):  # so that the link never rests

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.tensor import Replicate, Shard
 
 import spmd_compiler as spmd
@@ -126,3 +127,11 @@ def test_state_that_was_sharded_unasked_refuses_to_be_saved_in_part(mesh, is_loa
     for state in (optimizer.state_dict(), copy.deepcopy(optimizer.state_dict())):
         with pytest.raises(spmd.SpmdError, match=r"test_optimizers.py:\d+, optimizer state .* spmd_compiler.save"):
             torch.save(state, io.BytesIO())
+
+
+def test_the_powers_of_adam_are_not_computed_for_each_element(fake_mesh):
+    model = spmd.distribute(torch.nn.Linear(64, 64, bias=False), fake_mesh(dp=2), {})
+    model.weight.grad, optimizer = torch.ones_like(model.weight), torch.optim.AdamW(model.parameters())
+    _, (code,) = run_and_get_code(torch.compile(lambda: optimizer.step(), backend="spmd"))
+    before, loop = code.split("for(", 1)
+    assert "std::pow" in before and "std::pow" not in loop

@@ -25,6 +25,8 @@ from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.runtime.executable import SLIGHT
 from spmd_compiler.sharding import ops
 
+aten = torch.ops.aten
+
 DEFAULTS = {
     # Our schedule is the same on every rank. These would reorder by local sizes, which are not.
     "reorder_for_locality": False,
@@ -33,6 +35,8 @@ DEFAULTS = {
     "size_asserts": False,  # the boundary has checked the inputs' strides
     "alignment_asserts": False,
 }
+
+_CHEAP = {aten.add, aten.sub, aten.mul, aten.neg, aten.clone, torch.ops.prims.convert_element_type}
 
 # As a collective, whose input must stay untouched until the wait.
 lowering.add_layout_constraint(polling.all_to_all_single, lowering.constrain_to_fx_strides)
@@ -135,9 +139,6 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
     if shared.cudagraphs is None:
         shared.cudagraphs = BoxedBool(config.triton.cudagraphs)
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    for node in module.graph.find_nodes(op="call_function", target=ops.stored):
-        _store(node, list(node.users)).args = node.args
-        module.graph.erase_node(node)
     with (
         V.set_fake_mode(context.fake_mode),
         torch.no_grad(),
@@ -165,16 +166,20 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
 
 def _compute_scalars_once(graph: fx.Graph) -> None:
     """Inductor would inline a scalar's arithmetic, such as Adam's powers, into the innermost loop of its readers."""
-    for node in list(graph.nodes):
-        is_scalar = is_pointwise(node) and not node.meta["val"].ndim
-        if is_scalar and (readers := [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]):
-            _store(node, readers)
+    dear: set[fx.Node] = set()
+    for node in [each for each in graph.nodes if is_pointwise(each) and not each.meta["val"].ndim]:
+        if node.target.overloadpacket in _CHEAP and dear.isdisjoint(node.all_input_nodes):
+            continue
+        dear.add(node)
+        if readers := [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]:
+            with graph.inserting_after(node):
+                stored = graph.call_function(ops.stored, (node, []))
+            stored.meta["val"] = node.meta["val"]
+            for reader in readers:
+                reader.replace_input_with(node, stored)
 
 
-def _store(node: fx.Node, readers: list[fx.Node]) -> fx.Node:
-    with node.graph.inserting_after(node):
-        stored = node.graph.call_function(inductor_prims.force_stride_order, (node, []))
-    stored.meta["val"] = node.meta["val"]
-    for reader in readers:
-        reader.replace_input_with(node, stored)
-    return stored
+@lowering.register_lowering(ops.stored, type_promotion_kind=None)
+def _store(x: Any, strides: list[Any]) -> Any:
+    x.realize()
+    return lowering.lowerings[inductor_prims.force_stride_order](x, strides)
