@@ -83,7 +83,8 @@ def _choose(pricing: Pricing, strategies: dict[Vertex, list[Strategy]], to_beat:
     problem, choices = pricing.problem(strategies)
     if (cost := problem.cost(picks := minimise(problem, largest_table))) >= to_beat * (1 - 1e-6):
         return to_beat
-    chosen = dict(zip(dict.fromkeys(pricing.leaders.values()), map(list.__getitem__, choices, picks, strict=True), strict=True))
+    leaders = dict.fromkeys(pricing.leaders.values())
+    chosen = {leader: each[index] for leader, each, index in zip(leaders, choices, picks, strict=True)}
     for vertex, leader in pricing.leaders.items():
         vertex.strategy = chosen[leader].strategy
     return cost

@@ -80,7 +80,7 @@ class Profile:
 
 
 PROFILES = {
-    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB, 0.5),
+    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB, 0.25),
     "a100": Profile(15e12, 215e12, 1.83e12, Link(1e-5, 243e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
     "h100": Profile(51e12, 685e12, 3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
     "h200": Profile(51e12, 685e12, 4.3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),

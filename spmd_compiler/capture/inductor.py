@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,36 +12,27 @@ import torch.distributed as dist
 from torch import fx
 from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
 from torch._guards import TracingContext
-from torch._inductor import comm_lowering, compile_fx, config, inductor_prims, lowering
+from torch._inductor import compile_fx, config
+from torch._inductor.choices import create_inductor_choices
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
 
 from spmd_compiler.base.options import OWN_OPTIONS, Options
-from spmd_compiler.ir.nodes import is_pointwise, is_tensor
-from spmd_compiler.runtime import polling, progress
+from spmd_compiler.capture.codegen import KeepingOverlap, compute_scalars_once
+from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.driver import Boxed
 from spmd_compiler.runtime.executable import SLIGHT
-from spmd_compiler.sharding import ops
-
-aten = torch.ops.aten
 
 DEFAULTS = {
     # Our schedule is the same on every rank. These would reorder by local sizes, which are not.
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
     "reorder_for_compute_comm_overlap": False,
+    "inductor_choices_class": KeepingOverlap,
     "size_asserts": False,  # the boundary has checked the inputs' strides
     "alignment_asserts": False,
 }
-
-_CHEAP = {aten.add, aten.sub, aten.mul, aten.neg, aten.clone, torch.ops.prims.convert_element_type}
-
-# As a collective, whose input must stay untouched until the wait.
-lowering.add_layout_constraint(polling.all_to_all_single, lowering.constrain_to_fx_strides)
-lowering.register_lowering(polling.all_to_all_single, type_promotion_kind=None)(
-    functools.partial(comm_lowering._create_out_of_place, polling.all_to_all_single)
-)
 
 
 @dataclasses.dataclass
@@ -141,6 +131,7 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
     examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     with (
         V.set_fake_mode(context.fake_mode),
+        V.set_choices_handler(create_inductor_choices(config.inductor_choices_class)),
         torch.no_grad(),
         # AOTAutograd's notes on static inputs, donated buffers and strides are about the global graph.
         mock.patch.object(context, "fw_metadata", None),
@@ -148,7 +139,7 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
     ):
         module = compile_fx._recursive_joint_graph_passes(module, input_device=device)
         if device.type == "cpu":
-            _compute_scalars_once(module.graph)
+            compute_scalars_once(module.graph)
             module.recompile()
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i, x in enumerate(output.args[0]) if isinstance(x, fx.Node)]
@@ -162,24 +153,3 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
             is_backward=phase == "backward",
             is_inference=phase == "inference",
         )
-
-
-def _compute_scalars_once(graph: fx.Graph) -> None:
-    """Inductor would inline a scalar's arithmetic, such as Adam's powers, into the innermost loop of its readers."""
-    dear: set[fx.Node] = set()
-    for node in [each for each in graph.nodes if is_pointwise(each) and not each.meta["val"].ndim]:
-        if node.target.overloadpacket in _CHEAP and dear.isdisjoint(node.all_input_nodes):
-            continue
-        dear.add(node)
-        if readers := [user for user in node.users if is_tensor(user) and user.meta["val"].ndim]:
-            with graph.inserting_after(node):
-                stored = graph.call_function(ops.stored, (node, []))
-            stored.meta["val"] = node.meta["val"]
-            for reader in readers:
-                reader.replace_input_with(node, stored)
-
-
-@lowering.register_lowering(ops.stored, type_promotion_kind=None)
-def _store(x: Any, strides: list[Any]) -> Any:
-    x.realize()
-    return lowering.lowerings[inductor_prims.force_stride_order](x, strides)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import exc
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.capture import links, patches
@@ -18,6 +19,8 @@ from spmd_compiler.capture.fragments import fresh_caller, with_own_cache
 from spmd_compiler.capture.graph import compile_graph, trace_of
 from spmd_compiler.capture.kernels import pose_as_gpu
 from spmd_compiler.capture.reading import Captured
+from spmd_compiler.capture.recordings import HOLDING, restart_without
+from spmd_compiler.capture.templates import CannotHold
 from spmd_compiler.compiler import Compiled, watching
 
 
@@ -30,10 +33,10 @@ def plans_of(function: Callable[..., Any], args: tuple, kwargs: dict, options: M
     backend = functools.partial(compile_graph, given=options, mode=None, use_inductor=False)
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         with contextlib.suppress(exc.Unsupported, exc.UserError), watching() as compiled:
-            _look_at(function, args, kwargs, functools.partial(backend, lowers=False))
+            _look_at(function, args, kwargs, functools.partial(backend, lowers=False), options)
             return compiled
         with watching() as compiled:
-            _call(function, args, kwargs, backend, fullgraph=False)
+            _call(function, args, kwargs, backend, options, fullgraph=False)
         return compiled
 
 
@@ -56,35 +59,44 @@ def capture_step(step: Callable[..., Any], args: tuple, kwargs: dict, device_typ
             raise SpmdError("it leaves its backward pass to the caller. Call backward() in it, or use torch.no_grad()")
 
         links.carry_writes(module)
-        run_aot(trace, inference_compiler=keep, partition_fn=refuse, fw_compiler=refuse)
+        try:
+            run_aot(trace, inference_compiler=keep, partition_fn=refuse, fw_compiler=refuse)
+        except CannotHold:
+            restart_without(InstructionTranslator.current_tx(), HOLDING)
 
     with (
         patches.applied(patches.WHILE_PLANNING),
         torch._dynamo.config.patch(ignore_logging_functions={print, warnings.warn}),
     ):
-        _look_at(step, args, kwargs, read)
+        _look_at(step, args, kwargs, read, {})
     if not found:
         raise SpmdError("it computes nothing")
     return found[0]
 
 
-def _look_at(function: Callable[..., Any], args: tuple, kwargs: dict, look: Callable[..., Any]) -> None:
+def _look_at(
+    function: Callable[..., Any], args: tuple, kwargs: dict, look: Callable[..., Any], options: Mapping[str, Any]
+) -> None:
     def backend(module: fx.GraphModule, inputs: list[Any]) -> None:
         look(module, inputs)
         raise _Seen
 
     try:
-        _call(function, args, kwargs, backend, fullgraph=True)
+        _call(function, args, kwargs, backend, options, fullgraph=True)
     except exc.BackendCompilerFailed as error:
         if not isinstance(error.inner_exception, _Seen):
             raise error.inner_exception from None
 
 
-def _call(function: Any, args: tuple, kwargs: dict, backend: Callable[..., Any], fullgraph: bool) -> None:
+def _call(
+    function: Any, args: tuple, kwargs: dict, backend: Callable[..., Any], options: Mapping[str, Any], fullgraph: bool
+) -> None:
     """Compiles a copy of the function, or Dynamo would find the graphs in its cache."""
     function = torch._dynamo.eval_frame.innermost_fn(getattr(function, "_orig_mod", function))
     is_plain = inspect.isfunction(function) and not torch._dynamo.trace_rules.check(function)
     name = getattr(function, "__name__", type(function).__name__)
     entry, first = (with_own_cache(function), ()) if is_plain else (fresh_caller(name), (function,))
-    ours = patches.claim(lambda module, inputs: backend(module, inputs))
-    torch.compile(entry, backend=ours, fullgraph=fullgraph, dynamic=False)(*first, *args, **kwargs)
+    ours = patches.claim(lambda module, inputs, **_: backend(module, inputs))
+    torch.compile(entry, backend=ours, options=dict(options), fullgraph=fullgraph, dynamic=False)(
+        *first, *args, **kwargs
+    )

@@ -1,6 +1,7 @@
 """Creates an optimizer's state while its first step is traced. That step then has the same graph as all later ones."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,11 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.base.errors import SpmdError, calling_line
-from spmd_compiler.base.options import planned_state
+from spmd_compiler.base.options import planned_options, planned_state
 from spmd_compiler.capture.guards import inputs_of
+from spmd_compiler.capture.inductor import parse_options
+from spmd_compiler.cost.collectives import CostModel
+from spmd_compiler.cost.updates import is_better_replicated
 from spmd_compiler.runtime import progress
 from spmd_compiler.sharding.layout import batch_axes
-from spmd_compiler.sharding.mesh import Placed, cut_further
+from spmd_compiler.sharding.mesh import Mesh, Placed, cut_further
+from spmd_compiler.sharding.sizes import Symbols
 
 
 def create_state(tx: Any, traced: Any, list_count: int) -> None:
@@ -23,9 +28,9 @@ def create_state(tx: Any, traced: Any, list_count: int) -> None:
     optimizer = traced.value
     if optimizer.state in tx.output.side_effects:  # Dynamo has read it, and would guard on changes that it never saw
         return
-    axes_of = functools.cache(functools.partial(_batch_axes, tx))
     groups = zip(_attribute(tx, traced, "param_groups").unpack_var_sequence(tx), optimizer.param_groups, strict=True)
     trained = [(real, each.value) for group, real in groups for each in with_gradients(tx, group, real)]
+    axes_of = functools.cache(functools.partial(_axes_to_cut, tx, [parameter for _, parameter in trained]))
     for real, parameter in trained:
         if not optimizer.state.get(parameter):
             before, parameter.grad = parameter.grad, parameter.detach()
@@ -59,9 +64,38 @@ def _attribute(tx: Any, variable: Any, name: str) -> Any:
     return VariableTracker.build(tx, getattr).call_function(tx, [variable, VariableTracker.build(tx, name)], {})
 
 
-def _batch_axes(tx: Any, mesh: DeviceMesh) -> frozenset[int]:
-    data = [x for _, x, _ in inputs_of(tx) if isinstance(x, DTensor) and not x.requires_grad]
-    return batch_axes(x.placements for x in data if x.device_mesh == mesh and not isinstance(x, nn.Parameter))
+def _axes_to_cut(tx: Any, parameters: list[torch.Tensor], mesh: DeviceMesh) -> list[int]:
+    """Those that cut the batch, unless the step is faster there with a replicated update."""
+    data = [x for _, x, _ in inputs_of(tx) if isinstance(x, DTensor) and x.device_mesh == mesh]
+    data = [x for x in data if not x.requires_grad and not isinstance(x, nn.Parameter)]
+    if not (axes := batch_axes(x.placements for x in data)):
+        return []
+    options = parse_options(planned_options(parameters) | _given_options(tx), None, mesh.device_type, False)
+    cost = CostModel(Mesh(mesh), options.profile, Symbols())
+    tokens = max(_per_rank(x) // (max(x.shape[-1], 1) if x.is_floating_point() and x.ndim else 1) for x in data)
+
+    def stays_replicated(axis: int) -> bool:
+        whole = [x for x in parameters if isinstance(x, DTensor) and x.device_mesh == mesh]
+        whole = [x for x in whole if x.placements[axis].is_replicate()]
+        size = sum(_per_rank(x) * x.dtype.itemsize for x in whole)
+        return is_better_replicated(cost, axis, size, sum(map(_per_rank, whole)) * tokens)
+
+    return [axis for axis in axes if not stays_replicated(axis)]
+
+
+def _per_rank(x: DTensor) -> int:
+    """The same number on every rank."""
+    return x.numel() // math.prod(
+        ranks for ranks, p in zip(x.device_mesh.shape, x.placements, strict=True) if p.is_shard()
+    )
+
+
+def _given_options(tx: Any) -> dict[str, Any]:
+    """What `torch.compile` will pass to the backend."""
+    wrapper = tx.output.compiler_fn
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    return getattr(wrapper, "kwargs", {}).get("options", {})
 
 
 def _shard(x: DTensor, parameter: torch.Tensor, axes: Iterable[int]) -> None:
