@@ -46,26 +46,30 @@ def outline(program: Program) -> None:
 def _by_buckets(program: Program, block: list[fx.Node], roles: Roles) -> Iterator[list[fx.Node]]:
     """Divides a layer whose weights or gradients fill several buckets, so that it need not hold them all at once.
 
-    A long one is divided anyway. The gradients of the last layer have no other work to hide behind.
+    A long one is halved anyway. The first layer's weights and gradients have no other layer to hide behind.
     """
+    ahead, full = roles.prefetchable, program.options.profile.bucket_bytes
     sizes = {x: bucketed_bytes(program, x) for x in block if communicates(x) and x not in roles.blocking}
-    limit, ahead = program.options.profile.bucket_bytes, roles.prefetchable
-    gradients = [x for x in sizes if x not in ahead]
-    cost, axes = cost_model(program), {step_of(x).axis for x in gradients}
-    pace, smallest = max(map(cost.pace, axes), default=math.inf), max(map(cost.worth_a_latency, axes), default=0)
-    if sum(node_time(program, x) for x in block if is_heavy(x)) > LONG_LAYER * pace:
-        halfway = max(sum(map(sizes.__getitem__, gradients)) // 2, int(smallest))
-        limit = limit if len(gradients) < len(sizes) else min(limit, halfway)
-    start, held = 0, 0
+    enough = min(full, _about_half(program, block, {x: sizes[x] for x in sizes.keys() - ahead} or sizes))
+    start, weights, gradients = 0, 0, 0
     for at, node in enumerate(block):
-        if node in ahead and held >= limit:
+        if weights + gradients >= enough and (node in ahead or (gradients and is_heavy(node))):
             yield block[start:at]
-            start, held = at, 0
-        held += sizes.get(node, 0)
-        if node in sizes and node not in ahead and held >= limit:
+            start, weights, gradients = at, 0, 0
+        if node in ahead:
+            weights += sizes[node]
+        elif (gradients := gradients + sizes.get(node, 0)) and gradients >= full:
             yield block[start : at + 1]
-            start, held = at + 1, 0
+            start, weights, gradients = at + 1, 0, 0
     yield block[start:]
+
+
+def _about_half(program: Program, block: list[fx.Node], sizes: dict[fx.Node, int]) -> float:
+    """Of the bytes that a long layer sends."""
+    cost, axes = cost_model(program), {step_of(x).axis for x in sizes}
+    if not axes or sum(node_time(program, x) for x in block if is_heavy(x)) < LONG_LAYER * max(map(cost.pace, axes)):
+        return math.inf
+    return max((sum(sizes.values()) - max(sizes.values())) / 2, *map(cost.worth_a_latency, axes))
 
 
 def _in_order(graph: fx.Graph, urgent: set[fx.Node]) -> list[fx.Node]:

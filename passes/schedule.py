@@ -303,9 +303,9 @@ class _Scheduler:
         elif self.open_bytes[channel] >= self.facts.cost.worth_a_latency(channel.axis):
             self._start(channel)  # else the link would rest after this wait
         members = self.in_flight[task]
-        last_ahead = self.last_ahead.get(channel)
-        if self.ahead[channel] and (last_ahead is None or last_ahead is members):  # so that the link never rests
-            self._take_from_ahead(channel)
-            self.last_ahead[channel] = self._start(channel) if self.open[channel] else None
         self._emit(task)
         self._finish(members)
+        last_ahead = self.last_ahead.get(channel)
+        if self.ahead[channel] and (last_ahead is None or last_ahead is members):
+            self._take_from_ahead(channel)
+            self.last_ahead[channel] = self._start(channel) if self.open[channel] else None

@@ -1,6 +1,7 @@
 """Compiled graphs are kept on disk. Whatever state a rank's cache is in, the ranks agree and every check is made."""
 
 import datetime
+import functools
 import logging
 import time
 from pathlib import Path
@@ -14,7 +15,9 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler as spmd
+from spmd_compiler.api import extension
 from spmd_compiler.capture import caching, inductor
+from spmd_compiler.rules.notation import RULES, Rule
 from spmd_compiler.runtime import progress
 from tests.compare import check, outcome, spread, trainable
 from tests.loops import snapshot
@@ -113,3 +116,12 @@ def test_a_long_compilation_is_shown_and_waited_for():
     finally:
         pool.close()
     assert first >= 2 and second == 0
+
+
+def test_a_rule_of_the_users_turns_the_cache_off(fake_mesh):
+    x = spread(torch.ones(4, 3), fake_mesh(dp=2), Shard(0))
+    with mock.patch.dict(RULES), mock.patch.object(extension, "TAUGHT", taught := set()):
+        spmd.register_rule(torch.ops.aten.sin.default, functools.partial(lambda x: Rule.parse("... -> ...")))
+        with mock.patch.object(caching, "TAUGHT", taught), mock.patch.object(caching, "_source_digest") as keyed:
+            torch.compile(lambda x: x.t(), backend="spmd")(x)
+    assert taught and not keyed.called

@@ -164,12 +164,14 @@ def test_a_plan_on_three_dimensions_equals_one_device(tmp_path):
     run((2, 2, 2), train_on_three_dimensions, path=tmp_path / "plan.json")
 
 
-def test_files_of_format_1_open(tmp_path):
-    plan = spmd.Plan.load(STORED / "plan_1.json")
+@pytest.mark.parametrize(("version", "interference"), [(1, PROFILES["cpu"].interference), (2, 0.5)])
+def test_files_of_each_format_open(tmp_path, version, interference):
+    plan = spmd.Plan.load(STORED / f"plan_{version}.json")
     assert plan.mesh == {"dp": 2, "tp": 2} and plan.shapes["0.0.weight"] == (256, 64) and plan.options["recompute"]
     plan.save(tmp_path / "again.json")
     assert spmd.Plan.load(tmp_path / "again.json") == plan
-    assert find_profile(STORED / "profile_1.json", "cpu").ranks_per_node == 2
+    profile = find_profile(STORED / f"profile_{version}.json", "cpu")
+    assert (profile.ranks_per_node, profile.interference) == (2, interference)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -276,3 +278,9 @@ def test_outputs_overwrite_no_input(tmp_path, monkeypatch, outputs):
     Path("link.json").symlink_to("config.json")
     with pytest.raises(SystemExit, match="would overwrite"):
         cli.main(f"plan . --ranks 2 --batch 4 --hardware profile.json {outputs}".split())
+
+
+def test_the_latency_of_a_ring_grows_with_its_ranks():
+    latencies = [PROFILES["h100"].link(ranks, ranks, True).latency for ranks in (2, 64, 128, 192)]
+    assert latencies[0] == pytest.approx(PROFILES["h100"].inside_node.latency)
+    assert latencies[3] - latencies[2] == pytest.approx(latencies[2] - latencies[1]) and latencies[2] > latencies[1]

@@ -1,5 +1,7 @@
 """The solver against exact answers, and the plans that it must find."""
 
+import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -10,11 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.tensor import Replicate, Shard
 
+from spmd_compiler.base.profiles import PROFILES, Link
+from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.passes import propagate as propagate_pass
 from spmd_compiler.sharding.layout import SUM, Cut, Pending, describe, is_valid, make_cut
 from spmd_compiler.sharding.routes import route
 from spmd_compiler.sharding.sizes import TensorType
+from spmd_compiler.solver import elimination
 from spmd_compiler.solver.elimination import Problem, minimise
 from tests.compare import trainable
 from tests.oracle import optimum
@@ -31,6 +36,31 @@ def test_elimination_is_exact_on_narrow_graphs(seed):
         for other in draw.sample(range(max(variable - 5, 0), variable), min(variable, 2)):
             problem.add_edge(variable, other, values.random((len(problem.unary[variable]), len(problem.unary[other]))))
     assert problem.cost(minimise(problem)) == pytest.approx(optimum(problem), rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_holding_variables_improves_on_split_tables(seed, monkeypatch):
+    draw, values, problem = random.Random(seed), np.random.default_rng(seed), Problem()
+    for variable in range(24):
+        problem.add_variable(values.random(3))
+        for other in draw.sample(range(variable), min(variable, 3)):
+            problem.add_edge(variable, other, values.random((3, 3)))
+    improved = problem.cost(minimise(problem, 81))
+    monkeypatch.setattr(elimination, "IMPROVEMENTS", 0)
+    assert improved <= min(problem.cost(minimise(problem, 81)) + 1e-9, 1.05 * optimum(problem))
+
+
+def test_alike_layers_get_one_plan():
+    def deep(x, *weights):
+        for up, down in itertools.batched(weights, 2, strict=True):
+            x = x + F.linear(F.silu(F.linear(F.rms_norm(x, x.shape[-1:]), up)), down)
+        return x
+
+    program = Traced(deep, [torch.randn(shape) for shape in [(64, 256), *[(512, 256), (256, 512)] * 12]]).plan(
+        (2,), [(Shard(0),)] * 25
+    )
+    products = program.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert len(products) == 24 and len({node.meta["strategy"] for node in products}) == 2
 
 
 def block(x, gain, q, k, v, o, up, down):
@@ -73,9 +103,12 @@ def transfers(program):
 
 
 @pytest.mark.parametrize("profile", ["cpu", "h100"])
-def test_data_parallel_gradients_share_one_bucket(transformer, profile):
+def test_data_parallel_gradients_share_a_bucket_unless_compute_pays_for_another(transformer, profile):
     program = transformer.check((2,), list(zip(DATA)), 1e-3, profile=profile)
-    assert transfers(program)[0] <= (1 if profile == "cpu" else 2)
+    paid_for = report_on(program, "").compute_seconds // cost_model(program).pace(0)
+    assert transfers(program)[0] <= min(2 + paid_for, 3)
+    unhurried = dataclasses.replace(PROFILES["cpu"], inside_node=Link(0.01, 1e9))
+    assert transfers(transformer.plan((2,), list(zip(DATA)), profile=unhurried))[0] <= 1
 
 
 def test_tensor_parallel_reduces_twice_each_way_and_gathers_no_weight(transformer):

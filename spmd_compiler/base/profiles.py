@@ -76,7 +76,7 @@ class Profile:
     def from_dict(fields: dict[str, Any]) -> Profile:
         links: dict[str, Any] = {name: Link(**fields[name]) for name in ("inside_node", "between_nodes")}
         stock = PROFILES["h100" if fields["native_collectives"] else "cpu"]  # for what version 1 did not measure
-        return Profile(**{"interference": stock.interference} | fields | links)
+        return Profile(**dict[str, Any](interference=stock.interference) | fields | links)
 
 
 PROFILES = {

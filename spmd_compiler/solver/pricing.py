@@ -57,10 +57,10 @@ class Pricing:
         choices = self._pooled({vertex: self._choices(vertex, strategies) for vertex in self.vertices})
         problem, variables = Problem(), dict[Vertex, int]()
         for vertex, leader in self.leaders.items():
-            own = self._own_costs(vertex, choices[vertex])
-            variables[vertex] = problem.add_variable(own) if vertex is leader else variables[leader]
+            unary = self._own_costs(vertex, choices[vertex])
+            variables[vertex] = problem.add_variable(unary) if vertex is leader else variables[leader]
             if vertex is not leader:
-                problem.unary[variables[leader]] += own
+                problem.unary[variables[leader]] += unary
         for vertex in self.vertices:
             for slot, value in enumerate(vertex.inputs):
                 held = tuple((c.strategy.results[value.index], c.shared) for c in choices[value.producer])
