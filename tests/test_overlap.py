@@ -6,16 +6,20 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spmd_compiler as spmd
 from spmd_compiler.base.profiles import PROFILES, Link
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.ir.nodes import is_heavy, join_chunks, start_bucket
 from spmd_compiler.passes import outline
+from tests.loops import follow_one_device
 from tests.ranks import on_ranks
 from tests.simulated import Traced
+from tests.test_repeats import Stack
 
 R = Replicate()
 LINK = Link(1e-6, 2e7)
@@ -27,6 +31,15 @@ def layers(x, *weights, between=lambda h: F.rms_norm(h, h.shape[-1:])):
     for up, down in zip(weights[::2], weights[1::2], strict=True):
         x = x + F.linear(F.silu(F.linear(between(x), up)), down)
     return x
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(12), nn.Linear(12, 96), nn.Linear(96, 12)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
 def inputs(rows, depth=3):
@@ -119,3 +132,25 @@ def test_inductor_keeps_a_product_between_the_waits_for_two_chunks(mesh):
     torch.testing.assert_close(result.full_tensor(), layers(x, *weights))
     calls = re.findall(r"^ +(?:\w+ = )?\S*(all_to_all_single|wait_tensor|mm)\S*\(", code, re.MULTILINE)
     assert calls[calls.index("wait_tensor") :][:4] == ["wait_tensor", "mm", "mm", "wait_tensor"]
+
+
+@on_ranks(2)
+def test_a_deep_tensor_parallel_step_in_chunks_and_pieces(mesh):
+    def loop(devices):
+        model = Stack(Wide, depth=5)
+        rules = {"*.up.weight": Shard(0), "*.up.bias": Shard(0), "*.down.weight": Shard(1)}
+        optimizer = torch.optim.AdamW(devices.distribute(model, rules).parameters(), lr=0.01)
+
+        def step(x):
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        compiled = devices.compile(step, options={"profile": SLOW})
+        return [compiled(devices.place(torch.randn(4, 6, 12), R)) for _ in range(2)], model.state_dict()
+
+    with watching() as graphs:
+        follow_one_device(loop, mesh, tolerance=1e-3)
+    ((_, program, executable),) = graphs
+    assert executable.driver and program.graph.find_nodes(op="call_function", target=join_chunks)

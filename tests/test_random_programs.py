@@ -16,6 +16,7 @@ from tests.random_loops import LOOPS
 from tests.random_programs import cases
 from tests.ranks import run
 from tests.simulated import Traced
+from tests.test_overlap import SLOW
 
 EXAMPLES = int(os.environ.get("SPMD_EXAMPLES", "0"))
 BACKENDS = ["spmd_eager"] * 15 + ["spmd"] * bool(EXAMPLES)  # Inductor takes most of the time even so
@@ -29,7 +30,7 @@ def drawing(count):
 @drawing(80)
 @given(
     cases([(2,), (3,), (5,), (2, 2), (2, 3), (2, 2, 2)]),
-    st.sampled_from(["cpu", "h100"]),
+    st.sampled_from(["cpu", "h100", SLOW]),
     st.sampled_from([1, 1 << 20]),
 )
 def test_on_simulated_ranks(case, profile, bucket_bytes):

@@ -81,6 +81,12 @@ def fsdp2(model, mesh, compile_layers):
     return eager_update(fully_shard(model, mesh=mesh))
 
 
+def megatron_style(model, mesh):
+    styles = dict.fromkeys(("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"), ColwiseParallel())
+    styles |= dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), RowwiseParallel())
+    parallelize_module(model, mesh, {f"model.layers.*.{name}": style for name, style in styles.items()})
+
+
 def trainers(mesh, job, model):
     torch.manual_seed(dist.get_rank())
     local = [batch_of(job, length) for length in job.lengths]
@@ -102,10 +108,8 @@ def generators(mesh, model):
     settings |= dict(min_new_tokens=16, max_new_tokens=16)
     ours, eager, compiled = (copy.deepcopy(model.eval()) for _ in range(3))
     spmd.distribute(ours, mesh, spmd.standard_rules(ours, tensor_parallel="dp"))
-    styles = dict.fromkeys(("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"), ColwiseParallel())
-    styles |= dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), RowwiseParallel())
     for peer in (eager, compiled):
-        parallelize_module(peer, mesh, {f"model.layers.*.{name}": style for name, style in styles.items()})
+        megatron_style(peer, mesh)
     compiled.forward = torch.compile(compiled.forward)
     calls = [functools.partial(spmd.generate, ours), eager.generate, compiled.generate]
     return [None, *(functools.partial(call, **settings) for call in calls)]

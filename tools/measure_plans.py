@@ -1,21 +1,24 @@
 """Times the layout that `plan` chooses beside hand-written ones on two gloo ranks, and measures each one's memory.
 
-python -m tools.measure_plans [MODEL ...]
+    python -m tools.measure_plans [MODEL ...] [--link MEGABYTES_PER_SECOND]
+
+The predictions are for the profile that `calibrate` measures there.
 """
 
+import argparse
 import copy
 import functools
-import sys
 
 import torch
 import transformers as hf
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spmd_compiler as spmd
+from spmd_compiler.cost import calibration
 from spmd_compiler.report.text import size_text
 from tests import ranks
 from tools.bench import GPT2, training
-from tools.processes import allocated_during, growth_during, median_seconds
+from tools.processes import allocated_during, growth_during, limit_link, median_seconds
 
 LLAMA = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_hidden_layers=1, vocab_size=4096)
 MODELS = {  # a wide model with few tokens, and a narrow one with many
@@ -38,9 +41,9 @@ def measure(mesh, name):
         "tensor, rows cut": dict(pinned=parallel, batch=Shard(0)),
         "replicated": dict(pinned={"*": Replicate()}, batch=Replicate()),
     }
-    plans, steps, held = {}, {}, {}
+    plans, steps, held, profile = {}, {}, {}, calibration.measure(torch.device("cpu"), mesh.size())
     for layout, pins in layouts.items():
-        plan = plans[layout] = spmd.plan(reference, inputs, mesh, **pins)
+        plan = plans[layout] = spmd.plan(reference, inputs, mesh, hardware=profile, **pins)
         model = spmd.distribute(copy.deepcopy(reference), mesh, plan)
         batch = {key: distribute_tensor(x, mesh, plan.inputs[key]) for key, x in inputs.items()}
         optimizer = torch.optim.AdamW(model.parameters())
@@ -48,7 +51,7 @@ def measure(mesh, name):
         steps[layout]()
         kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
         held[layout] = sum(x.to_local().nbytes for x in kept)
-    seconds = median_seconds(steps, rounds=25, calls=3)
+    seconds = median_seconds(steps, rounds=9, calls=2)
     return [
         f"| {name} | {layout} | {plan.seconds * 1e3:.0f} | {seconds[layout] * 1e3:.0f} | {size_text(plan.peak_bytes)} "
         f"| {' | '.join(size_text(held[layout] + peak(steps[layout])) for peak in (allocated_during, growth_during))} |"
@@ -59,8 +62,13 @@ def measure(mesh, name):
 if __name__ == "__main__":
     from tools import measure_plans  # the ranks find `measure` by its module's name
 
-    ranks.SECONDS = 1800
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--link", type=float)
+    arguments, ranks.SECONDS = parser.parse_args(), 1800
+    if arguments.link:
+        limit_link(arguments.link, 2)
     print(f"| Model | Layout | Predicted ms | Measured ms | Predicted peak | Tensors | Resident |\n{'|---' * 7}|")
-    for each in sys.argv[1:] or MODELS:
+    for each in arguments.models:
         print("\n".join(ranks.run((2,), measure_plans.measure, name=each)[0]), flush=True)
         ranks.close()

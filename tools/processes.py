@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import itertools
+import os
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -48,3 +50,12 @@ def median_seconds(contenders, rounds, calls):
                 function()
             seconds[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+def limit_link(megabytes_per_second: float, ranks: int) -> None:
+    """Starts this command anew in a network of its own, whose loopback is that slow for each rank. Linux only."""
+    if "LINK_IS_LIMITED" not in os.environ:
+        rate = f"{8 * ranks * megabytes_per_second}mbit"  # one queue carries what all ranks send
+        setup = f'ip link set lo up && tc qdisc add dev lo root tbf rate {rate} burst 128kb latency 2s && exec "$@"'
+        command = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh", sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(command[0], command, os.environ | {"LINK_IS_LIMITED": "1"})
