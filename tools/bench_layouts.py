@@ -93,11 +93,8 @@ def main() -> None:
     arguments, ranks.SECONDS = parser.parse_args(), 1200
     if arguments.link:
         limit_link(arguments.link, RANKS)
-    print(
-        "| Layout | No communication | Peer | This compiler | Speed-up | MiB for a step: peer, ours |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Layout | No communication | Peer | This compiler | Speed-up | MiB for a step: peer, ours |")
+    print("|---" * 6 + "|")
     for job in arguments.jobs:
         print(ranks.run((RANKS,), bench_layouts.measure, job=job)[0], flush=True)
 
