@@ -58,17 +58,26 @@ def close():
 
 
 class Pool:
+    context = _context
+    device_type = "cpu"
+    backend = "gloo"
+
     def __init__(self, count, seconds=None):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(count):
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, count, self.folder.name, seconds or SECONDS, theirs))
+            ours, theirs = self.context.Pipe()
+            arguments = (type(self), rank, count, self.folder.name, seconds or SECONDS, theirs)
+            process = self.context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
         atexit.register(self.close)
+
+    @staticmethod
+    def prepare():
+        """Runs first in each process."""
 
     def call(self, shape, body, kwargs):
         for pipe in self.pipes:
@@ -90,12 +99,15 @@ class Pool:
         self.folder.cleanup()
 
 
-def _serve(rank, count, folder, seconds, pipe):
+def _serve(kind, rank, count, folder, seconds, pipe):
+    kind.prepare()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=seconds)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count, timeout=timeout)
-    mesh_of = functools.cache(lambda shape: init_device_mesh("cpu", shape, mesh_dim_names=NAMES[: len(shape)]))
+    dist.init_process_group(kind.backend, f"file://{folder}/store", rank=rank, world_size=count, timeout=timeout)
+    mesh_of = functools.cache(
+        lambda shape: init_device_mesh(kind.device_type, shape, mesh_dim_names=NAMES[: len(shape)])
+    )
     while True:
         shape, module, name, kwargs = pipe.recv()
         try:
