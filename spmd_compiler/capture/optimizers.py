@@ -40,6 +40,10 @@ def call_function(stock: Callable[..., Any], tx: Any, function: Any, args: list,
         )
         step = VariableTracker.build(tx, type(optimizer).step, AttrSource(TypeSource(owner.source), "step"))
         return stock(tx, step, [owner, *args], kwargs)
+    if in_optimizer(tx) and getattr(getattr(raw, "__code__", None), "co_name", "") == "maybe_fallback":
+        # It would leave Adafactor and Adagrad to eager once their counters are on a GPU, for a foreach op's sake.
+        inner = VariableTracker.build(tx, raw.__wrapped__, AttrSource(function.source, "__wrapped__"))
+        return stock(tx, inner, args, kwargs)
     if in_optimizer(tx) and (update := _UPDATE.fullmatch(getattr(raw, "__name__", ""))):
         return _update(stock, tx, update[1], args, kwargs)
     if in_optimizer(tx) and raw is _get_value:
