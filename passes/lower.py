@@ -35,6 +35,7 @@ from spmd_compiler.local.envelope import Parcel
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
 from spmd_compiler.local.tile import Tile, neutral
+from spmd_compiler.rules.attention import ALIGN_BIAS
 from spmd_compiler.rules.factoring import Strategy
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Cut, Layout, Pending, cuts, cutting
@@ -152,7 +153,7 @@ class Lowering(fx.Interpreter):
         if is_getitem(node) or not Notes(node).distributed:
             return _call(target, args, kwargs)
         strategy = strategy_of(node)
-        if target in _ONLY_LOCAL or any(option.cut for option in strategy.options):
+        if target in _ONLY_LOCAL or target in ALIGN_BIAS or any(option.cut for option in strategy.options):
             return self._call_on_shards(node, strategy, args, kwargs)
         if strategy.factoring is None or strategy.factoring.rule.exact_strides:
             args, kwargs = _map_tensors(lambda x, i: self._as_traced(x, operands(node)[i], target), args, kwargs)

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import Tile
@@ -26,6 +28,13 @@ NEVER_DRAW = {
     getattr(aten, f"_scaled_dot_product_{kernel}{end}").default
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
     for end in ("", "_backward")
+}
+
+BIAS_ALIGNMENT = 8  # elements
+# The kernels that refuse a bias whose strides are not multiples of that, and its place among their arguments.
+ALIGN_BIAS = {
+    aten._scaled_dot_product_efficient_attention.default: 3,
+    aten._scaled_dot_product_efficient_attention_backward.default: 4,
 }
 
 
@@ -115,10 +124,30 @@ def _work(op: Any, products: int, key: TensorType, args: tuple) -> dict[str, Any
     return {"passes": products * key.shape[2], "density": 0.5 if is_causal else 1.0}
 
 
+def _aligned(bias: Tensor) -> Tensor:
+    """With rows that start on boundaries, as torch pads them before the call. A shard has lost that padding."""
+    length = bias.shape[-1]
+    if statically_known_true(length % BIAS_ALIGNMENT == 0) and statically_known_true(bias.stride(-1) == 1):
+        return bias
+    distinct = bias
+    for dim, stride in enumerate(bias.stride()[:-1]):
+        if statically_known_true(stride == 0):
+            distinct = distinct.narrow(dim, 0, 1)
+    padded = F.pad(distinct, (0, BIAS_ALIGNMENT - length % BIAS_ALIGNMENT)).contiguous()
+    return padded[..., :length].expand(bias.shape)
+
+
+def _with_aligned_bias(site: Site, *args: Any, **kwargs: Any) -> Any:
+    at = ALIGN_BIAS[site.op]
+    bias = None if args[at] is None else _aligned(args[at])
+    return site.op(*args[:at], bias, *args[at + 1 :], **kwargs)
+
+
 def _cuda(op: Any, rows_ndim: int, extras: int, *args: Any, **_: Any) -> Rule:
     d = AttentionDims(args[0], args[1])
     operands = [d.query, d.key, d.key, *(d.scores for bias in args[3:4] if isinstance(bias, TensorType))]
-    return d.rule(operands, [d.query, d.query[:rows_ndim], *[None] * extras], **_work(op, 2, args[1], args))
+    results = [d.query, d.query[:rows_ndim], *[None] * extras]
+    return d.rule(operands, results, _with_aligned_bias if op in ALIGN_BIAS else None, **_work(op, 2, args[1], args))
 
 
 def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
@@ -131,7 +160,8 @@ def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
         for formal, x in zip(op._schema.arguments, args, strict=False)
         if isinstance(x, TensorType)
     ]
-    return d.rule(operands, [d.query, d.key, d.key, d.scores][: len(op._schema.returns)], **_work(op, 5, args[2], args))
+    results = [d.query, d.key, d.key, d.scores][: len(op._schema.returns)]
+    return d.rule(operands, results, _with_aligned_bias if op in ALIGN_BIAS else None, **_work(op, 5, args[2], args))
 
 
 for _name, _rows_ndim, _extras in (("flash", 3, 7), ("efficient", 3, 2), ("cudnn", 4, 7)):
