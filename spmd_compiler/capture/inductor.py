@@ -15,7 +15,7 @@ from torch._guards import TracingContext
 from torch._inductor import compile_fx, config
 from torch._inductor.choices import create_inductor_choices
 from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-from torch._inductor.utils import BoxedBool
+from torch._inductor.utils import BoxedBool, align_inputs_from_check_idxs
 from torch._inductor.virtualized import V
 
 from spmd_compiler.base.options import OWN_OPTIONS, Options
@@ -144,7 +144,9 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
         output = module.graph.output_node()
         output.meta["user_visible_output_idxs"] = [i for i, x in enumerate(output.args[0]) if isinstance(x, fx.Node)]
         compile_fx._recursive_record_user_visible_output_idxs(module)
-        return compile_fx.compile_fx_inner(
+        # Inductor checks the alignment of all inputs but static ones, and only CUDA graphs gain from those.
+        static = static if shared.cudagraphs else []
+        compiled = compile_fx.compile_fx_inner(
             module,
             examples,
             static_input_idxs=static,
@@ -153,3 +155,7 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
             is_backward=phase == "backward",
             is_inference=phase == "inference",
         )
+    if static and hasattr(compiled, "current_callable"):  # a graph with no op has none
+        run, written = compiled.current_callable, compiled.mutated_input_idxs
+        compiled.current_callable = align_inputs_from_check_idxs(run, static, written)
+    return compiled
