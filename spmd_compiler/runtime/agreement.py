@@ -27,6 +27,8 @@ Facts = dict[str, str]
 
 IDENTITY = "_spmd_identity"  # on a parameter: what tells it from others of its shape, in the same way on all ranks
 
+MOST_UNREAD = 64  # checksums, where no graph is called that compares the ranks
+
 _PLAIN_ADVICE = (
     "A plain tensor that meets a DTensor counts as replicated. If each rank holds its own part of a batch, "
     "join the parts with spmd_compiler.shard_batch or DTensor.from_local."
@@ -45,8 +47,21 @@ class Claim(NamedTuple):
     axes: Collection[int] | None = None  # None: all
 
 
-# By the names of a mesh's groups: what reads the checksums that its devices were last asked for.
-_unread: dict[tuple[str, ...], list[Callable[[], Claim]]] = collections.defaultdict(list)
+class _Unread:
+    """What reads the checksums that a mesh's devices were asked for, in that order."""
+
+    def __init__(self) -> None:
+        self.readers: list[Callable[[], Claim]] = []
+        self.covered = 0  # so many have a graph queued behind them. To wait for another would leave the device idle.
+
+    def take(self, may_idle: bool) -> list[Claim]:
+        count = len(self.readers) if may_idle else max(self.covered, len(self.readers) - MOST_UNREAD)
+        taken, self.readers = self.readers[:count], self.readers[count:]
+        self.covered = 0
+        return [read() for read in taken]
+
+
+_unread: dict[tuple[str, ...], _Unread] = collections.defaultdict(_Unread)  # by the names of a mesh's groups
 
 
 _is_rehearsal = contextvars.ContextVar("is_rehearsal", default=False)
@@ -65,7 +80,8 @@ def checker(agreement: Agreement, mesh: Mesh, where: str) -> Callable[[list[Any]
             return named | {f"the number {name}": str(args[index]) for index, name in numbers.items()} | fixed
 
         tensors = {f"the argument {name}": args[index] for index, name in plain.items() if not _is_rehearsal.get()}
-        _settle(mesh, where, Claim(summary, facts), tensors, None)
+        unread = _settle(mesh, where, Claim(summary, facts), tensors, None, may_idle=False)
+        unread.covered = len(unread.readers)
 
     return check
 
@@ -82,22 +98,24 @@ def require_agreement(
     """Raises on every rank if any two differ in a fact, or any two `along` these axes in one of the plain tensors."""
     if mesh.has_this_rank:
         with reporting_lost_ranks(where):
-            _settle(mesh, where, Claim(facts, lambda: facts), tensors, along)
+            _settle(mesh, where, Claim(facts, lambda: facts), tensors, along, may_idle=not tensors)
 
 
-def _settle(mesh: Mesh, where: str, claim: Claim, tensors: Mapping[str, Tensor], along: Collection[int] | None) -> None:
-    """Tensors on a device are compared in the next message on this mesh, so that the host never waits for them."""
+def _settle(
+    mesh: Mesh, where: str, claim: Claim, tensors: Mapping[str, Tensor], along: Collection[int] | None, may_idle: bool
+) -> _Unread:
+    """Tensors on a device are compared in a later message on this mesh, so that the host never waits for them."""
     groups, unread = messages.host_groups(mesh), _unread[tuple(group.group_name for group in mesh.groups)]
     on_host = {name: x for name, x in tensors.items() if x.is_cpu}
     checksums = [host_checksum(x) for x in on_host.values()]
-    claims = [read() for read in unread]
+    claims = unread.take(may_idle)
     claims += [Claim(checksums, lambda: {name: _describe(x) for name, x in on_host.items()}, along), claim]
-    unread.clear()
     if messages.total(groups, sum(_share(mesh, each) for each in claims)):
         facts = {(name, _cohort(mesh, each)): fact for each in claims for name, fact in each.facts().items()}
         raise SpmdError(_first_difference(messages.by_rank(groups, (where, mesh.coordinate, facts))))
     if on_device := {name: x for name, x in tensors.items() if not x.is_cpu and not x.is_meta}:
-        unread.append(_later_claim(where, on_device, along))
+        unread.readers.append(_later_claim(where, on_device, along))
+    return unread
 
 
 def _later_claim(where: str, tensors: dict[str, Tensor], along: Collection[int] | None) -> Callable[[], Claim]:
