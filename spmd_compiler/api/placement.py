@@ -41,7 +41,18 @@ def shard_batch(batch: Any, mesh: DeviceMesh, layout: LayoutArgument | None = No
     require_agreement(axes, facts, f"shard_batch at {calling_line()}", replicas, replicating)
     if problem:
         raise SpmdError(f"shard_batch at {calling_line()}: {problem}")
-    return _map_tensors(lambda name, x: DTensor.from_local(x, mesh, placements[name]) if x.ndim else x, batch, "batch")
+
+    def joined(name: str, x: torch.Tensor) -> torch.Tensor:
+        return DTensor.from_local(_sent_to(x, mesh.device_type), mesh, placements[name]) if x.ndim else x
+
+    return _map_tensors(joined, batch, "batch")
+
+
+def _sent_to(x: torch.Tensor, device_type: str) -> torch.Tensor:
+    """A plain copy would wait for the last step. This one reads a pinned buffer of its own, since `x` may be reused."""
+    if device_type == "cpu" or not x.is_cpu:
+        return x
+    return torch.empty_like(x, pin_memory=True).copy_(x).to(device_type, non_blocking=True)
 
 
 def _map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, name: str) -> Any:
