@@ -62,6 +62,7 @@ def key_of(trace: Trace) -> str | None:
         "source": _source_digest(),
         "function": trace.where,
         "options": dataclasses.replace(trace.options, inductor=None),
+        "attention kernels": torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
         "inputs": [(isinstance(x, DTensor) and placed(Placed.of(x)), is_weight(x), type(x)) for x in tensors],
         "shared inputs": _first_equal([storage_address(x) if x.layout is torch.strided else id(x) for x in tensors]),
         "shared fakes": _first_equal([storage_of(example(node)) for node in trace.placeholders]),
