@@ -14,7 +14,7 @@ from spmd_compiler import compiler
 from spmd_compiler.local import noise
 from tests.compare import full, spread, trainable
 from tests.test_optimizers import NAMES as OPTIMIZERS
-from tools.gpu_stand_in import cubins, log
+from tools.gpu_stand_in import cubins, log, sweeps
 from tools.gpu_stand_in.ranks import Gpus
 from tools.gpu_stand_in.training import MUON_TOLERANCE, PROFILE, Training
 
@@ -131,6 +131,28 @@ def test_efficient_attention_gets_an_aligned_bias(mesh, backend, placement, bias
     attend(q, bias).backward()
     assert_close([x.grad for x in placed], [q.grad, bias.grad])
     assert ran(entries, "efficient_attention_backward")
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("name", "layout"), [("llama", "tensor parallel"), ("gpt2", "fully sharded"), ("vit", "fully sharded")]
+)
+def test_a_hugging_face_step_stays_on_the_device(mesh, name, layout):
+    entries = sweeps.train_model(mesh, name, layout, sweeps.Settings("spmd_eager", autocast=True))
+    assert ran(entries, "attention_backward") and entries.only(log.Start)
+
+
+@on_gpus
+def test_a_short_shard_is_padded_inside_the_kernel_that_reads_it(mesh):
+    def program(x):
+        return (x.sin() * x.cos()).sum(1)
+
+    x, compiled = torch.randn(5, 16), torch.compile(program, backend="spmd")
+    placed = spread(x, mesh, Shard(0))
+    assert_close(compiled(placed), program(x))
+    with log.recording() as entries:
+        compiled(placed)
+    assert len(entries.only(log.Kernel)) == 1, entries
 
 
 @on_gpus

@@ -22,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help="of architectures or optimizers; all by default")
     parser.add_argument("--variant", help="only this layout, or this form of an optimizer")
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--backend", choices=["spmd", "spmd_eager"], default="spmd")
     parser.add_argument("--autocast", action="store_true", help="to bfloat16")
     parser.add_argument("--attention", choices=KERNELS, help="the only kernel that torch may choose")
     parser.add_argument("--cuda-graphs", action="store_true", help='as under mode="reduce-overhead"')
@@ -50,7 +51,7 @@ def main() -> int:
     arguments = parse_arguments()
     options = torch._inductor.list_mode_options("reduce-overhead") if arguments.cuda_graphs else {}
     steps = 3 if arguments.cuda_graphs else 2  # a graph is warmed up, then captured, then replayed
-    settings = sweeps.Settings(arguments.autocast, arguments.attention, options, steps)
+    settings = sweeps.Settings(arguments.backend, arguments.autocast, arguments.attention, options, steps)
     failures = 0
     with Gpus(arguments.ranks) as gpus:
         for name, variant in arguments.cases:

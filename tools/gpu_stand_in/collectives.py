@@ -39,7 +39,7 @@ class _Flight:
         self.contents = list(map(_bytes_of, self.buffers))
 
     def land(self) -> None:
-        if not all(map(torch.equal, map(_bytes_of, self.buffers), self.contents)):
+        if not all(map(torch.equal, map(_bytes_of, self.buffers), self.contents, strict=True)):
             raise RuntimeError(f"a buffer of {self.start} was written before its wait")
         fill(self.results, self.arrived)
 

@@ -23,6 +23,7 @@ static const struct cudaDeviceProp H100 = {
     .maxThreadsPerBlock = 1024,
     .maxThreadsPerMultiProcessor = 2048,
     .regsPerMultiprocessor = 65536,
+    .memoryBusWidth = 5120,
     .l2CacheSize = 50 << 20,
     .sharedMemPerBlock = 48 << 10,
     .sharedMemPerBlockOptin = 227 << 10,
@@ -35,6 +36,12 @@ ANSWERS(cudaGetDeviceProperties, H100, struct cudaDeviceProp *answer, int device
 ANSWERS(cudaDriverGetVersion, CUDART_VERSION, int *answer)
 SUCCEEDS(cudaSetDevice, int device)
 SUCCEEDS(cudaGetLastError, void)
+
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
+    if (attribute != cudaDevAttrClockRate && attribute != cudaDevAttrMemoryClockRate) return cudaErrorNotSupported;
+    *value = attribute == cudaDevAttrClockRate ? 1980000 : 2619000;  // kHz
+    return cudaSuccess;
+}
 
 // The one call that goes to the driver, for which this library has the driver's name.
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {

@@ -14,10 +14,13 @@ from tools.gpu_stand_in.training import MUON_TOLERANCE, Training
 
 
 class Settings(NamedTuple):
-    autocast: bool
-    kernel: str | None
-    options: Mapping[str, Any]
-    steps: int
+    """Those of a `Training` that all of a sweep's cases share."""
+
+    backend: str = "spmd"
+    autocast: bool = False
+    kernel: str | None = None
+    options: Mapping[str, Any] = {}
+    steps: int = 2
 
 
 class _Regression(nn.Sequential):

@@ -41,6 +41,7 @@ class Training:
     ]
     autocast: bool = False
     kernel: str | None = None  # for attention. None: torch chooses
+    backend: str = "spmd"
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     steps: int = 2
     tolerance: float | None = None  # None: as the precision allows
@@ -50,7 +51,8 @@ class Training:
         reference, model = copy.deepcopy(self.model), spmd.distribute(copy.deepcopy(self.model), mesh, self.rules)
         expected = _Trainer(self, reference, "cpu")
         actual = _Trainer(self, model, "cuda")
-        step = torch.compile(actual.step, backend="spmd", fullgraph=True, options={"profile": PROFILE, **self.options})
+        options = {"profile": PROFILE, **self.options}
+        step = torch.compile(actual.step, backend=self.backend, fullgraph=True, options=options)
         layout = [Shard(0) if self.cuts_batch else Replicate(), *[Replicate()] * (mesh.ndim - 1)]
         batch = {name: self._own_rows(x, mesh).cuda() for name, x in self.batch.items()}
         for _ in range(self.steps):
