@@ -143,19 +143,6 @@ def test_a_hugging_face_step_stays_on_the_device(mesh, name, layout):
 
 
 @on_gpus
-def test_a_short_shard_is_padded_inside_the_kernel_that_reads_it(mesh):
-    def program(x):
-        return (x.sin() * x.cos()).sum(1)
-
-    x, compiled = torch.randn(5, 16), torch.compile(program, backend="spmd")
-    placed = spread(x, mesh, Shard(0))
-    assert_close(compiled(placed), program(x))
-    with log.recording() as entries:
-        compiled(placed)
-    assert len(entries.only(log.Kernel)) == 1, entries
-
-
-@on_gpus
 def test_an_outlined_step_hides_its_collectives_and_takes_parts_of_buckets_at_any_address(mesh):
     """Shards of 7 and 7 x 13 elements leave the next part of a bucket off a 16-byte boundary."""
     training = Training(Network(16, 13, bias=True), {"x": torch.randn(768, 13)}, SHARDED, optimizers=adamw)

@@ -14,12 +14,16 @@ _capturing: list[Graph] = []
 class Graph:
     def __init__(self) -> None:
         self.work: list[Callable[[], Any]] = []
-        self.has_just_run = True  # unlike a GPU, the stand-in also does the work that it captures
+        self.generator_after_capture: torch.Tensor | None = None
 
     def replay(self) -> None:
-        for work in () if self.has_just_run else self.work:
-            work()
-        self.has_just_run = False
+        """Unlike a GPU, the stand-in does the work that it captures. That stands for the replay which follows."""
+        if self.generator_after_capture is None:
+            for work in self.work:
+                work()
+        else:
+            torch.set_rng_state(self.generator_after_capture)  # Inductor has set it back
+            self.generator_after_capture = None
 
 
 def remember(work: Callable[[], Any]) -> None:
@@ -48,4 +52,5 @@ def _capture(_: Any, graph: Graph, *, stream: torch.cuda.Stream, pool: tuple[int
             yield
     finally:
         _capturing.pop()
+        graph.generator_after_capture = torch.get_rng_state()
         torch._C._cuda_endAllocateToPool(0, pool)

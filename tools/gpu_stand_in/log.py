@@ -67,7 +67,7 @@ class Log(list[Entry]):
 
 
 _open_logs: list[Log] = []
-_fresh_events: set[int | None] = set()  # with no generated kernel queued behind them
+_fresh_events: set[int | None] = set()  # with no graph queued behind them
 
 
 @contextlib.contextmanager
@@ -85,7 +85,7 @@ def add(entry: Entry) -> None:
 
 
 def _append(entry: Entry, is_replayed: bool = False) -> None:
-    if isinstance(entry, Kernel) and entry.source:
+    if isinstance(entry, Start) or (isinstance(entry, Kernel) and entry.source):  # these are a graph's
         _fresh_events.clear()
     for log in _open_logs:
         log.append(entry)
@@ -101,7 +101,7 @@ def stall() -> None:
 
 def install() -> None:
     runtime.listen("on_record", _fresh_events.add)
-    runtime.listen("on_host_wait", _note_host_wait)
+    runtime.listen("on_host_wait", torch.compiler.disable(_note_host_wait))
 
 
 def _note_host_wait(event: int | None) -> None:

@@ -81,6 +81,7 @@ def operators_in(namespace: str) -> list[OpOverload]:
 
 def replace_kernel(op: OpOverload, kernel: Callable[..., Any]) -> None:
     """`kernel` takes the op first."""
+    kernel = torch.compiler.disable(kernel)  # between two graphs, Dynamo would trace it
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         _library_of(op.namespace).impl(op, functools.partial(kernel, op), "CUDA", allow_override=True)
 
@@ -89,6 +90,8 @@ def install() -> None:
     for op in operators_in("aten"):
         if op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA) and not (op.is_view or op._opname in _NATIVE):
             replace_kernel(op, _run)
+    for op in (aten.convolution.default, aten.convolution_backward.default):  # they would call cuDNN's operators
+        replace_kernel(op, _run)
     replace_kernel(aten.copy_.default, _copy)
 
 
@@ -105,9 +108,10 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     given = named_arguments(op, args, kwargs)
     _check_devices(op, given)
     _note(op, given)
+    call = op.overloadpacket if _has_wrapped_number(op, given) else op
     if outs := [formal.name for formal in op._schema.arguments if formal.is_out]:
-        return _run_into(op, args, kwargs, outs)
-    compute = functools.partial(op, *all_on_host(args), **all_on_host(kwargs))
+        return _run_into(call, args, kwargs, outs, returns=bool(op._schema.returns))
+    compute = functools.partial(call, *all_on_host(args), **all_on_host(kwargs))
     if any(formal.is_write for formal in op._schema.returns):
         cuda_graphs.run(compute)
         return args[0]
@@ -117,13 +121,13 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return results
 
 
-def _run_into(op: OpOverload, args: tuple, kwargs: dict[str, Any], outs: list[str]) -> Any:
+def _run_into(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], outs: list[str], returns: bool) -> Any:
     """The kernel may resize its `out` arguments, which an alias would not allow."""
     host_args, host_kwargs = all_on_host((args, kwargs))
 
     def compute() -> list[Tensor]:
         copies = pytree.tree_map(Tensor.clone, {name: host_kwargs[name] for name in outs})
-        op(*host_args, **host_kwargs | copies)
+        call(*host_args, **host_kwargs | copies)
         return tensors_in(copies)
 
     targets, values = tensors_in([kwargs[name] for name in outs]), compute()
@@ -131,9 +135,15 @@ def _run_into(op: OpOverload, args: tuple, kwargs: dict[str, Any], outs: list[st
         target.resize_(value.shape)
     fill(aliases := all_on_host(targets), values)
     cuda_graphs.remember(lambda: fill(aliases, compute()))
-    if not op._schema.returns:
+    if not returns:
         return None
     return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _has_wrapped_number(op: OpOverload, given: dict[str, Any]) -> bool:
+    """torch passes a number on as a tensor, and Python gets it as a number again, which only another overload takes."""
+    tensors = [given[formal.name] for formal in op._schema.arguments if isinstance(formal.type, torch.TensorType)]
+    return any(isinstance(x, int | float | complex) for x in tensors)
 
 
 def _check_devices(op: OpOverload, given: dict[str, Any]) -> None:
