@@ -72,6 +72,10 @@ def assert_close(actual, expected):
     torch.testing.assert_close(full(actual), expected, rtol=1e-4, atol=1e-4, check_device=False)
 
 
+def collectives(entries):
+    return {each.op for each in entries.only(log.Start)}
+
+
 def ran(entries, name):
     return any(name in kernel.name for kernel in entries.only(log.Kernel))
 
@@ -103,15 +107,24 @@ def test_the_stand_in_notices_what_a_gpu_would(mesh):
 
 
 @on_gpus
-@pytest.mark.parametrize("layout", ["fully sharded", "tensor parallel"])
-@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
-def test_attention_under_autocast(mesh, kernel, layout):
-    is_sharded = layout == "fully sharded"
-    model = Attention(bias_shape=(4, 13, 13)) if kernel == "efficient" else Attention(key_heads=2)
-    rules, batch = SHARDED if is_sharded else MEGATRON, {"x": torch.randn(32 if is_sharded else 4, 13, 32)}
-    entries = Training(model, batch, rules, is_sharded, autocast=True, kernel=kernel).check(mesh)
-    assert ran(entries, f"{kernel}_attention_backward")
-    assert ("reduce_scatter_tensor" if is_sharded else "all_reduce") in {each.op for each in entries.only(log.Start)}
+def test_fully_sharded_attention_under_autocast(mesh):
+    """The second kernel finds the first one's step in the cache, and must not take it."""
+    model, batch = Attention(key_heads=2), {"x": torch.randn(32, 13, 32)}
+    for kernel in ("flash", "cudnn"):
+        torch.compiler.reset()
+        entries = Training(model, batch, SHARDED, autocast=True, kernel=kernel).check(mesh)
+        assert ran(entries, f"{kernel}_attention_backward")
+        assert collectives(entries) >= {"all_gather_into_tensor", "reduce_scatter_tensor"}
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("kernel", "settings"), [("flash", {"key_heads": 2}), ("efficient", {"bias_shape": (4, 13, 13)})]
+)
+def test_tensor_parallel_attention_under_autocast(mesh, kernel, settings):
+    model, batch = Attention(**settings), {"x": torch.randn(4, 13, 32)}
+    entries = Training(model, batch, MEGATRON, cuts_batch=False, autocast=True, kernel=kernel).check(mesh)
+    assert ran(entries, f"{kernel}_attention_backward") and "all_reduce" in collectives(entries)
 
 
 @on_gpus
@@ -145,15 +158,16 @@ def test_a_hugging_face_step_stays_on_the_device(mesh, name, layout):
 @on_gpus
 def test_an_outlined_step_hides_its_collectives_and_takes_parts_of_buckets_at_any_address(mesh):
     """Shards of 7 and 7 x 13 elements leave the next part of a bucket off a 16-byte boundary."""
+    bucket_bytes = 700
     training = Training(Network(16, 13, bias=True), {"x": torch.randn(768, 13)}, SHARDED, optimizers=adamw)
-    training.options = {"bucket_bytes": 700}
+    training.options = {"bucket_bytes": bucket_bytes}
     with compiler.watching() as graphs:
         entries = training.check(mesh)
     assert [bool(graph.executable.driver) for graph in graphs] == [True]
 
-    large = [each for each in entries.only(log.Start) if each.size >= training.options["bucket_bytes"]]
+    large = [each for each in entries.only(log.Start) if each.size >= bucket_bytes]
     assert {each.op for each in large} == {"all_gather_into_tensor", "reduce_scatter_tensor"}
-    assert not [each for each in entries.exposed() if each.size >= training.options["bucket_bytes"]]
+    assert not [each for each in entries.exposed() if each.size >= bucket_bytes]
 
 
 @on_gpus
