@@ -189,6 +189,7 @@ def test_an_adam_step_is_replayed_from_a_cuda_graph_as_its_rate_falls(mesh):
     training = Training(Network(1, 6), {"x": torch.randn(4, 6)}, SHARDED, optimizers=adamw, steps=4)
     training.options = torch._inductor.list_mode_options("reduce-overhead")
     entries = training.check(mesh)
+    assert entries.replayed, "Inductor skips CUDA graphs"
     first = entries.index(entries.replayed[0])  # before it, inputs are copied in and compared between the ranks
     assert entries[first:] == entries.replayed and not log.Log(entries[:first]).sources()
 
