@@ -28,6 +28,8 @@ _NATIVE = {
     "set_",
 }
 _READ_BY_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Where the CPU's kernel takes fewer dtypes.
+_HOST_FORMS = {aten.histc.default: lambda x, *args: torch.histc(x.double(), *args).to(x.dtype)}
 
 _library_of = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
@@ -108,7 +110,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     given = named_arguments(op, args, kwargs)
     _check_devices(op, given)
     _note(op, given)
-    call = op.overloadpacket if _has_wrapped_number(op, given) else op
+    call = op.overloadpacket if _has_wrapped_number(op, given) else _HOST_FORMS.get(op, op)
     if outs := [formal.name for formal in op._schema.arguments if formal.is_out]:
         return _run_into(call, args, kwargs, outs, returns=bool(op._schema.returns))
     compute = functools.partial(call, *all_on_host(args), **all_on_host(kwargs))
