@@ -7,7 +7,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tests.ranks import spare_overheads
+
 os.environ["SPMD_VERIFY"] = "1"
+
+
+def pytest_collection_finish():
+    spare_overheads()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import functools
+import gc
 import importlib
 import inspect
 import math
@@ -12,6 +13,7 @@ import tempfile
 import traceback
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -99,8 +101,15 @@ class Pool:
         self.folder.cleanup()
 
 
+def spare_overheads():
+    """Dynamo flushes the CPU's caches to time each guard, and `distribute` looks through all objects not frozen."""
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    gc.freeze()
+
+
 def _serve(kind, rank, count, folder, seconds, pipe):
     kind.prepare()
+    spare_overheads()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=seconds)

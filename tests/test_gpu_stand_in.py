@@ -168,7 +168,7 @@ def test_an_outlined_step_hides_its_collectives_and_takes_parts_of_buckets_at_an
     large = [each for each in entries.only(log.Start) if each.size >= bucket_bytes]
     assert {each.op for each in large} == {"all_gather_into_tensor", "reduce_scatter_tensor"}
     exposed = [each for each in entries.exposed() if each.size >= bucket_bytes]
-    assert not exposed, exposed
+    assert exposed == large[:1], exposed  # no product can run before the first weights have come
 
 
 @on_gpus
