@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.types import py_sym_types
 from torch.utils._python_dispatch import _disable_current_modes
 
 from spmd_compiler.ir.nodes import SIZE_QUERIES, communicates, exchanges, is_input_write, is_tensor, is_user_collective
@@ -15,8 +16,6 @@ from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.runtime.checksums import digest, host_checksum
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
-
-_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 def compare(program: Program) -> None:
@@ -29,11 +28,11 @@ def compare(program: Program) -> None:
         return
     values = [node.meta.get("val") for node in shared]
     sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    symbols = {symbol for size in sizes if isinstance(size, _SYMBOLIC) for symbol in size.node.expr.free_symbols}
+    symbols = {symbol for size in sizes if isinstance(size, py_sym_types) for symbol in size.node.expr.free_symbols}
     numbers = {
         at: node
         for at, node in enumerate(arguments)
-        if isinstance(value := node.meta.get("val"), _SYMBOLIC) and value.node.expr.free_symbols & symbols
+        if isinstance(value := node.meta.get("val"), py_sym_types) and value.node.expr.free_symbols & symbols
     }
     options = program.options
     facts = {

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.types import py_sym_types
 
 from spmd_compiler.ir.nodes import (
     changes_layout,
@@ -37,7 +38,6 @@ from spmd_compiler.sharding.sizes import is_static
 
 aten = torch.ops.aten
 
-_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _OF_A_VALUE = ("val", "layout", "distributed", "stack_trace", "autograd_backward", "layer", "repeats")
 
 
@@ -52,7 +52,7 @@ def is_remade(node: fx.Node) -> bool:
     value = node.meta.get("val")
     if node.op != "call_function":
         return node.op == "get_attr"
-    if isinstance(value, _SYMBOLIC):
+    if isinstance(value, py_sym_types):
         reads_data = not isinstance(value, torch.SymInt) and any(map(is_tensor, node.all_input_nodes))
         return not (reads_data or is_getitem(node) or free_unbacked_symbols(value))
     is_alias = is_view(node) or node.target is regroup or (changes_layout(node) and not communicates(node))

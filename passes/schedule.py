@@ -300,7 +300,7 @@ class _Scheduler:
             self._join(task, channel)
             self._take_from_ahead(channel)
             self._start(channel)
-        elif self.open_bytes[channel] >= self.facts.cost.worth_a_latency(channel.axis):
+        elif self.open[channel] and self.open_bytes[channel] >= self.facts.cost.worth_a_latency(channel.axis):
             self._start(channel)  # else the link would rest after this wait
         members = self.in_flight[task]
         self._emit(task)

@@ -86,6 +86,11 @@ def test_rows_that_need_each_other(between):
     traced.check((2,), list(zip(megatron(R))), profile=SLOW)
 
 
+def test_a_link_without_latency():
+    profile = dataclasses.replace(SLOW, inside_node=Link(0, 2e7))
+    Traced(layers, inputs((64, 8), 2)).check((2,), [(Shard(0),)] * 5, profile=profile)
+
+
 def test_small_collectives_are_not_cut():
     program = Traced(layers, inputs((4, 6))).plan((2,), list(zip(megatron(R))))
     assert not program.graph.find_nodes(op="call_function", target=join_chunks)

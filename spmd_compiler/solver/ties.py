@@ -6,6 +6,7 @@ Solved one by one, layers would settle near ties in different ways, and each wou
 from collections.abc import Hashable, Iterator
 
 from spmd_compiler.ir.likeness import best_run
+from spmd_compiler.ir.nodes import is_getitem
 from spmd_compiler.solver.vertices import Vertex
 
 SHORTEST_PERIOD = 8  # vertices
@@ -28,8 +29,11 @@ def leaders_of(vertices: list[Vertex]) -> dict[Vertex, Vertex]:
 
 def _kind(vertex: Vertex) -> Hashable:
     """Calls that look alike share a factoring. Their weights must be placed alike too."""
-    pinned = [x.producer.strategy.options for x in vertex.inputs if x.producer.node.op == "placeholder"]
-    return vertex.strategy.factoring or vertex.node.target, *pinned
+    sources = [x.producer for x in vertex.inputs]
+    if is_getitem(vertex.node) and sources:  # it has no choice but its source's
+        return vertex.strategy.factoring, vertex.node.args[1], _kind(sources[0])
+    pinned = [source.strategy.options for source in sources if source.node.op == "placeholder"]
+    return vertex.strategy.factoring or (vertex.node.target, vertex.strategy.options), *pinned
 
 
 def _repeats(ops: list[Vertex], items: list[int], start: int, stop: int) -> Iterator[tuple[Vertex, Vertex]]:
