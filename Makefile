@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/torchrun --nproc-per-node 2 --standalone --local-addr 127.0.0.1 examples/finetune.py --model "$(MODEL)"
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not long"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,10 +21,18 @@ golden: $(READY)
 	EXPECTTEST_ACCEPT=1 $(BIN)/python -m pytest -q golden_graphs
 
 bench: $(READY)
+	$(BIN)/python -m tools.bench_layouts
+	$(BIN)/python -m tools.bench_layouts --link 50
 	$(BIN)/python -m tools.bench
 	$(BIN)/python -m tools.startup
+	$(BIN)/python -m tools.measure_plans gpt2 --link 50
+	$(BIN)/python -m tools.cluster_plans
+	$(BIN)/python -m tools.solver_gap
+	$(BIN)/python -m tools.overheads
+	$(BIN)/python -m tools.soak
 
 sweeps: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m long
 	$(BIN)/python -m tools.sweep_ops simulated
 	$(BIN)/python -m tools.sweep_ops compiled
 	$(BIN)/python -m tools.sweep_ops table > docs/ops.md

@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 
@@ -14,6 +15,10 @@ os.environ["SPMD_VERIFY"] = "1"
 
 def pytest_collection_finish():
     spare_overheads()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or extension modules report their objects as leaked
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ def as_nodes(ranks_by_node, *arguments):
     return outputs[0]
 
 
+@pytest.mark.long
 def test_the_journey_on_two_nodes_follows_one_device(tmp_path):
     model, _ = models.build("llama")
     words = dict.fromkeys(["<pad>", "<s>", "</s>", *journey.TEXT.split(), *map(str, range(models.VOCABULARY))])

@@ -20,7 +20,7 @@ from tests.ranks import on_ranks
         ("llama", {}),
         ("llama", {"cache_implementation": "static", "do_sample": True}),
         ("gpt2", {"do_sample": True}),
-        ("t5", {"num_beams": 2}),
+        pytest.param("t5", {"num_beams": 2}, marks=pytest.mark.long),
     ],
 )
 def test_the_same_tokens_with_the_cache_cut_by_heads(mesh, name, settings):

@@ -73,6 +73,7 @@ class LoRA(nn.Module):
         return self.base_layer(x) + self.lora_B(self.lora_A(x))
 
 
+@pytest.mark.long
 @on_ranks(2, 2)
 def test_lora_on_frozen_weights_with_checkpointing_and_accumulation(mesh):
     reference, inputs = models.build("llama")

@@ -10,6 +10,7 @@ from tests.ranks import run
 SAMPLE = random.Random(0).sample(sorted(op_database.entries()), 24)
 
 
+@pytest.mark.long
 def test_simulated_ranks():
     seen = {}
     assert sum(op_database.check_simulated(name, seen, count=1)["layouts"] for name in SAMPLE) > 100

@@ -62,6 +62,7 @@ def test_one_long_row_is_cut_along_its_length():
     assert spmd.plan(*llama(1, 65536, width=256), {"x": 4}, hardware="cpu").inputs["input_ids"] == (Shard(1),)
 
 
+@pytest.mark.long
 def test_smaller_budgets_are_kept_down_to_the_one_that_the_error_names():
     job, mesh = network(), {"x": 4}
     with pytest.raises(spmd.SpmdError, match=r"no plan fits in 1 KiB.* of it is \w+") as refusal:
@@ -134,6 +135,7 @@ def test_the_compiled_step_keeps_to_a_plan_that_recomputes(mesh, tmp_path):
     assert plan.options["recompute"] and report.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.15)
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_a_context_plan_equals_one_device(mesh):
     model, tokens = models.build("llama")[0], torch.randint(3, 67, (1, 2048))
@@ -142,6 +144,7 @@ def test_a_context_plan_equals_one_device(mesh):
     train_beside_one_device(mesh, model, inputs, plan)
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_an_expert_plan_equals_one_device(mesh):
     sizes = models.DECODER | dict(hidden_size=128, intermediate_size=1024, num_local_experts=4, num_experts_per_tok=2)
@@ -156,6 +159,7 @@ def train_on_three_dimensions(mesh, path):
     train_beside_one_device(mesh, model, {"0": x}, spmd.Plan.load(path))
 
 
+@pytest.mark.long
 def test_a_plan_on_three_dimensions_equals_one_device(tmp_path):
     pinned, mesh = {"*.0.weight": {"tp": Shard(0), "dp": Shard(1)}}, {"dp": 2, "tp": 2, "cp": 2}
     plan = spmd.plan(*network(2, 2048, layers=2, width=256), mesh, hardware="cpu", pinned=pinned)
