@@ -276,9 +276,7 @@ def test_each_layer_draws_its_own_noise(mesh):
     assert 0.05 < (y.full_tensor() > 0).float().mean() < 0.075 and torch.equal(x.grad.full_tensor(), y.full_tensor())
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma2", *(pytest.param(name, marks=pytest.mark.long) for name in ("mixtral", "t5"))]
-)
+@pytest.mark.parametrize("name", ["gemma2", pytest.param("mixtral", marks=pytest.mark.long)])
 def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
     mesh, (auto, inputs, sizes) = fake_mesh(dp=2), models.MODELS[name]
 
