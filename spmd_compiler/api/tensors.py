@@ -1,6 +1,7 @@
 """Makes DTensors and their shards outside compiled code."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,10 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.sharding.mesh import Mesh, Placed
+from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
+from spmd_compiler.sharding.shards import held_positions
+
+type Positions = Sequence[Sequence[int]]  # for each dim, in ascending order
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, placed: Placed) -> DTensor:
@@ -21,6 +25,23 @@ def local(x: Tensor) -> Tensor:
     return x.to_local() if isinstance(x, DTensor) else x
 
 
+def whole(x: Tensor) -> Tensor:
+    return gathered(x) if isinstance(x, DTensor) else x
+
+
+def positions_of(shard: DTensor) -> Positions:
+    return [held_positions(extent, dim, Placed.of(shard)) for dim, extent in enumerate(shard.shape)]
+
+
+def block_at(stored: Any, positions: Positions) -> Tensor:
+    """`stored` can be sliced like a tensor. Only the box around the positions is read."""
+    block = stored[(*(slice(held[0], held[-1] + 1) for held in positions), ...)]
+    for dim, held in enumerate(positions):
+        if len(held) < block.shape[dim]:
+            block = block.index_select(dim, torch.tensor(held, device="cpu") - held[0])
+    return block
+
+
 def have_equal_shards(x: Tensor, y: Tensor) -> bool:
     return torch.equal(as_bytes(local(x)), as_bytes(local(y)))
 
@@ -29,9 +50,9 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
-def cut(whole: Tensor, placed: Placed) -> DTensor:
+def cut(x: Tensor, placed: Placed) -> DTensor:
     """Of a tensor that every rank has. No rank communicates."""
-    return dtensor.distribute_tensor(whole, placed.mesh, placed.placements, src_data_rank=None)
+    return dtensor.distribute_tensor(x, placed.mesh, placed.placements, src_data_rank=None)
 
 
 def from_first_rank(x: Tensor, placed: Placed) -> DTensor:

@@ -11,7 +11,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._subclasses.meta_utils import safe_grad
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.capture import backward, guards, slots
+from spmd_compiler.capture import backward, batches, guards, slots
 from spmd_compiler.runtime.views import CopiedView, replay
 
 
@@ -22,6 +22,7 @@ def wrap_tensor(stock: Callable[..., Any], builder: Any, x: torch.Tensor) -> Any
         if replays and not builder.tx.output.should_exit:  # by then it is only passed on, and nothing can be inlined
             return _view_of_base(builder, x)
     slots.share_changes(builder.tx, builder.source, x)
+    batches.mark_sizes(builder.tx, builder.source.name, x)
     variable = guards.wrap_dtensor(stock, builder, x) if isinstance(x, DTensor) else stock(builder, x)
     guards.inputs_of(builder.tx).append(guards.Input(builder.source, x, variable))
     backward.record_leaf(builder, x, variable)
