@@ -2,6 +2,7 @@
 
 from spmd_compiler.api.distribution import distribute
 from spmd_compiler.api.explanation import explain
+from spmd_compiler.api.exporting import export
 from spmd_compiler.api.extension import check_rule, register_rule
 from spmd_compiler.api.placement import shard_batch
 from spmd_compiler.api.saving import load, save
@@ -21,6 +22,7 @@ __all__ = [
     "constrain",
     "distribute",
     "explain",
+    "export",
     "generate",
     "load",
     "plan",

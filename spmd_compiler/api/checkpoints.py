@@ -155,9 +155,9 @@ def commit(shards: Path) -> None:
     table = pickle.dumps(metadata)
     stored.write(shards / _FORMAT, "checkpoint", {"metadata_crc32": zlib.crc32(table)})
     stored.write_bytes(shards / METADATA, table)
-    _flush(shards)
+    flush(shards)
     (shards / METADATA).replace(shards.parent / METADATA)
-    _flush(shards.parent)
+    flush(shards.parent)
 
 
 def sweep(folder: Path) -> None:
@@ -182,10 +182,10 @@ def _shards_of(metadata: dcp.Metadata) -> str | None:
     return next(filter(_SHARDS.fullmatch, names), None)
 
 
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        with contextlib.suppress(*[OSError] if path.is_dir() else []):  # some network file systems cannot sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

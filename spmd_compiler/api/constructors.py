@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from spmd_compiler.api.initialization import reset_parameters
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.modules.names import names_by_tensor, owner_of, substituted
+from spmd_compiler.modules.names import is_hugging_face, names_by_tensor, owner_of, substituted
 
 _REPEATED = ("reset_parameters", "_reset_parameters", "_init_weights")
 _SKIPPED_ON_META = {"trunc_normal_", "orthogonal_", "sparse_", "dirac_"}
@@ -71,7 +71,7 @@ def _rehearsed_writes(module: nn.Module, prefix: str) -> dict[str, int]:
 
 def _hugging_face_models(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     """The outermost ones whose constructors left out `_init_weights`, as they do under `torch.device("meta")`."""
-    if not hasattr(type(module), "base_model_prefix"):
+    if not is_hugging_face(module):
         for name, child in module.named_children():
             yield from _hugging_face_models(child, f"{prefix}{name}.")
     elif not getattr(module, "_is_hf_initialized", False):

@@ -16,6 +16,7 @@ from spmd_compiler.api.optimizers import optimizers_of, state_facts
 from spmd_compiler.api.succession import Succession
 from spmd_compiler.api.tensors import empty, from_first_rank, whole_from_first_rank
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.modules import adapters
 from spmd_compiler.modules.matching import Rules, match_rules
 from spmd_compiler.modules.names import assign, names_by_tensor
 from spmd_compiler.planning.plans import Plan
@@ -107,7 +108,8 @@ def _make_shards(
         loaded = {x: empty(x.shape, x.dtype, places[x].placed) for x in keys}
         blank = {x: empty(x.shape, x.dtype, places[x].placed) for x in places if x.is_meta and x not in loaded}
         if blank and initialize is reset_parameters:
-            require_repeatable(module, blank)
+            adapters.require_plain_start(module, blank)
+            require_repeatable(module, blank.keys() & adapters.names_without_adapters(module))
         if weights:
             weights.read(loaded)
     if blank:

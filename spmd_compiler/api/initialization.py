@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.local import noise
+from spmd_compiler.modules import adapters
 from spmd_compiler.modules.names import names_by_tensor, substituted
 from spmd_compiler.runtime.agreement import first_ranks_generator
 from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
@@ -27,11 +28,16 @@ BLOCK = 1 << 18  # elements drawn at a time, which bounds the generator's tempor
 _FILLS = (aten.fill_.Scalar, aten.zero_.default)
 
 
-def reset_parameters(module: nn.Module, owner: Any = None) -> None:
-    """What the constructors would have done: torch's own defaults, and then a Hugging Face model's."""
+def reset_parameters(module: nn.Module) -> None:
+    """What the constructors would have done: torch's own defaults, then a Hugging Face model's, then peft's."""
+    _reset_layers(module, None)
+    adapters.reset(module)
+
+
+def _reset_layers(module: nn.Module, owner: Any) -> None:
     owner = module if hasattr(module, "_init_weights") else owner
     for child in module.children():
-        reset_parameters(child, owner)
+        _reset_layers(child, owner)
     for name in ("reset_parameters", "_reset_parameters"):
         getattr(module, name, lambda: None)()
     if owner is not None:

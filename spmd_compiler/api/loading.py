@@ -5,19 +5,25 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from tqdm.auto import tqdm
 
-from spmd_compiler.api.tensor_files import DistributedTensors, open_tensors
+from spmd_compiler.api.tensor_files import DistributedTensors, TensorFiles, open_tensors
 from spmd_compiler.api.tensors import empty, have_equal_shards
 from spmd_compiler.base.errors import LIBRARIES, SpmdError
 from spmd_compiler.base.options import suggestion
-from spmd_compiler.modules.names import names_by_tensor, owner_of, uncompiled
+from spmd_compiler.modules import adapters
+from spmd_compiler.modules.names import is_hugging_face, names_by_tensor, owner_of, uncompiled
 from spmd_compiler.sharding.mesh import Placed
+lazy from spmd_compiler.api import conversions, hub
 
 # Constants that older releases of Hugging Face's models stored, and that are now computed.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"(attn|attention)\.(masked_)?bias$", r"\.causal_mask$")
+_ADDED = ("", "model.")  # `save` puts a part's name before its keys
 
 
 class Weights:
@@ -25,12 +31,20 @@ class Weights:
 
     def __init__(self, path: str | os.PathLike, module: nn.Module) -> None:
         self.path = Path(path).expanduser()
-        self.module = getattr(module, "_orig_mod", module)
-        self.source = open_tensors(self.path)
-        self.names = names_by_tensor(self.module)
-        base = getattr(module, "base_model_prefix", "") + "."  # Hugging Face saves a model with or without its head
+        module = getattr(module, "_orig_mod", module)
+        self.module = adapters.base_model(module)
+        if isinstance(path, str) and is_hugging_face(self.module) and not self.path.exists() and hub.is_name(path):
+            self.path = hub.download(path)
+        self.source: Any = open_tensors(self.path)
+        self.places = names_by_tensor(self.module)
+        self.names = adapters.names_without_adapters(self.module)
+        if self.names != (own := names_by_tensor(module)) and self._holds_adapters(own):
+            self.module, self.places, self.names = module, own, own
+        elif is_hugging_face(self.module) and isinstance(self.source, TensorFiles):
+            self.source = conversions.Converted(self.source, self.module, self.names)
+        base = getattr(self.module, "base_model_prefix", "") + "."  # a model is saved with or without its head
         self.base = base if hasattr(self.module, base[:-1]) else ""
-        spellings = [(added, dropped) for added in ("", "model.", base, "model." + base) for dropped in ("", self.base)]
+        spellings = [(added, dropped) for added in (*_ADDED, base, "model." + base) for dropped in ("", self.base)]
         self.added, self.dropped = max(spellings, key=lambda spelling: len(self._match(*spelling)))
         self.keys = self._match(self.added, self.dropped)
         if not self.keys:
@@ -42,14 +56,27 @@ class Weights:
         self._check_unused()
 
     def read(self, shards: Mapping[Tensor, DTensor]) -> None:
-        self.source.read({self.keys[x][0]: shard for x, shard in shards.items()})
-        for x, shard in shards.items():
-            first, *others = self.keys[x]
-            for key in others:
-                twin = empty(shard.shape, shard.dtype, Placed.of(shard))
-                self.source.read({key: twin})
-                if not have_equal_shards(shard, twin):
-                    raise SpmdError(f"{first} and {key} differ in {self.path}, but are tied in the model. Untie them.")
+        total = sum(x.numel() for x in shards)
+        with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, disable=dist.get_rank() > 0) as bar:
+            for x, shard in shards.items():
+                self._read(self.keys[x], shard)
+                bar.update(x.numel())
+
+    def _read(self, keys: list[str], shard: DTensor) -> None:
+        first, *others = keys
+        self.source.read({first: shard})
+        for key in others:
+            twin = empty(shard.shape, shard.dtype, Placed.of(shard))
+            self.source.read({key: twin})
+            if not have_equal_shards(shard, twin):
+                raise SpmdError(f"{first} and {key} differ in {self.path}, but are tied in the model. Untie them.")
+
+    def _holds_adapters(self, names: Mapping[Tensor, list[str]]) -> bool:
+        """Whether the weights are those of the model as it is, and not those of the model that it adapts."""
+        spellings = (
+            added + uncompiled(each[0]) for x, each in names.items() if x not in self.names for added in _ADDED
+        )
+        return any(key in self.source.entries for key in spellings)
 
     def _match(self, added: str, dropped: str) -> dict[Tensor, list[str]]:
         matches = {}
@@ -71,9 +98,9 @@ class Weights:
         heads = []
         for x, names in self.names.items():
             is_new_layer = on_meta and not x.is_meta
-            if x in self.keys or is_new_layer or self._is_optional(names[0], x):
+            if x in self.keys or is_new_layer or self._is_optional(x):
                 continue
-            if x.is_meta or not self._may_be_new_head(names[0]):
+            if x.is_meta or not self._may_be_new_head(x):
                 nearest = suggestion(names[0], list(self.source.entries)) or "."
                 raise SpmdError(
                     f"{self.path} has no tensor for {names[0]}{nearest} (To add a new layer, build the "
@@ -83,19 +110,21 @@ class Weights:
         if heads:
             _warn(f"{self.path} has no tensors for these, which keep their initial values", heads)
 
-    def _is_optional(self, name: str, x: Tensor) -> bool:
+    def _is_optional(self, x: Tensor) -> bool:
+        name = self.names[x][0]
         attribute = name.rpartition(".")[2]
-        is_computed = attribute in owner_of(self.module, name)._non_persistent_buffers_set
+        is_computed = attribute in owner_of(self.module, self.places[x][0])._non_persistent_buffers_set
         is_waived = _matches(name, getattr(self.module, "_keys_to_ignore_on_load_missing", None))
         if isinstance(x, nn.Parameter):
             return is_waived and not x.is_meta
         return is_computed or is_waived or attribute == "num_batches_tracked"
 
-    def _may_be_new_head(self, name: str) -> bool:
+    def _may_be_new_head(self, x: Tensor) -> bool:
         """The head of a language model is new only beside a checkpoint that has no head at all."""
-        if name.startswith(self.base):
+        if self.names[x][0].startswith(self.base):
             return False
-        return bool(self.dropped) or owner_of(self.module, name) is not self.module.get_output_embeddings()
+        head = self.module.get_output_embeddings()
+        return bool(self.dropped) or head is None or x not in set(head.parameters())
 
     def _check_unused(self) -> None:
         used = {key for keys in self.keys.values() for key in keys}

@@ -17,18 +17,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from spmd_compiler.api import checkpoints, pickling
 from spmd_compiler.api.checkpoints import Checkpoint, explained
+from spmd_compiler.api.job import Job
 from spmd_compiler.api.parts import Part, ValuePart, as_parts
 from spmd_compiler.api.tensors import as_bytes
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.runtime.agreement import failing_together, require_agreement
-from spmd_compiler.sharding.mesh import Mesh
 
 
 def save(folder: str | os.PathLike, /, **parts: Any) -> None:
@@ -37,7 +34,7 @@ def save(folder: str | os.PathLike, /, **parts: Any) -> None:
     A part is a module, an optimizer, anything else with a `state_dict`, or a plain value. Every rank calls this.
     """
     path = Path(folder).expanduser()
-    job = _Job("save", f"save to {path}")
+    job = Job("save", f"save to {path}")
     with explained(job.action):
         with job.together():
             entries = _entries(as_parts(parts), job)
@@ -63,7 +60,7 @@ def load(folder: str | os.PathLike, /, **parts: Any) -> dict[str, Any]:
     The layouts and the number of ranks may have changed. Returns the parts that are plain values, by name.
     """
     path = Path(folder).expanduser()
-    job = _Job("load", f"load {path}")
+    job = Job("load", f"load {path}")
     with explained(job.action):
         with job.together():
             checkpoint = Checkpoint(path)
@@ -76,38 +73,7 @@ def load(folder: str | os.PathLike, /, **parts: Any) -> dict[str, Any]:
     return {part.name: part.thing for part in states if isinstance(part, ValuePart)}
 
 
-class _Job:
-    """All ranks of the default process group, or this process if there is none."""
-
-    def __init__(self, function: str, action: str) -> None:
-        self.function = function
-        self.action = action
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.mesh = None
-        if self.size > 1:
-            device_type = dist.distributed_c10d._get_object_coll_device()
-            self.mesh = Mesh(DeviceMesh.from_group(dist.group.WORLD, device_type))
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """The block must not communicate."""
-        agreed = failing_together(self.mesh, self.function) if self.mesh else contextlib.nullcontext()
-        with agreed, explained(self.action):
-            yield
-
-    def agree(self, facts: dict[str, str]) -> None:
-        if self.mesh:
-            require_agreement(self.mesh, facts, self.function)
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.mesh:
-            dist.all_gather_object(values, value)
-        return values
-
-
-def _entries(parts: list[Part], job: _Job) -> dict[str, Any]:
+def _entries(parts: list[Part], job: Job) -> dict[str, Any]:
     if not parts:
         raise SpmdError("name what to save, as in save(folder, model=model, optimizer=optimizer)")
     entries: dict[str, Any] = {}
@@ -130,7 +96,7 @@ def _tensor_facts(entries: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _require_equal_copies(entries: Mapping[str, Any], job: _Job) -> None:
+def _require_equal_copies(entries: Mapping[str, Any], job: Job) -> None:
     """Slices of a mesh each have a DTensor of their own under one key, and only one of them is written."""
     digests = {
         (key, tuple(place)): _digest(as_bytes(x.to_local()).cpu().numpy())
@@ -144,7 +110,7 @@ def _require_equal_copies(entries: Mapping[str, Any], job: _Job) -> None:
                 raise SpmdError(f"{shard[0]} differs between the slices of the mesh, and a checkpoint holds only one")
 
 
-def _records(checkpoint: Checkpoint, job: _Job) -> dict[int, Any]:
+def _records(checkpoint: Checkpoint, job: Job) -> dict[int, Any]:
     """This rank's own record. On another number of ranks, all of them."""
     if not checkpoint.shards:
         raise SpmdError(f"save did not write {checkpoint.folder}. Read it with distribute(weights=...).")
@@ -182,7 +148,7 @@ def _read(checkpoint: Checkpoint, records: Mapping[int, Any], part: Part) -> Any
     return state
 
 
-def _restore_all_or_none(states: Mapping[Part, Any], job: _Job) -> None:
+def _restore_all_or_none(states: Mapping[Part, Any], job: Job) -> None:
     """The parts that cannot fail go last, and so need no backup. That saves a copy of the weights."""
     fallible = [part for part in states if part.can_fail()]
     with contextlib.ExitStack() as undo:
@@ -204,6 +170,15 @@ def _restore_quietly(part: Part, state: Any) -> None:
 
 def _digest(data: Any) -> str:
     return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    states = _random_state()
+    try:
+        yield
+    finally:
+        _set_random_state(states)
 
 
 def _generators() -> dict[str, Any]:

@@ -1,10 +1,13 @@
-"""Reads only this rank's shards from safetensors files or a distributed checkpoint. Opening reads no data."""
+"""Reads only this rank's shards from files of weights or a distributed checkpoint. Opening reads no data."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from spmd_compiler.api.checkpoints import METADATA, Checkpoint
+from spmd_compiler.api.checkpoints import METADATA, Checkpoint, explained
+from spmd_compiler.api.tensors import Positions, block_at, positions_of
 from spmd_compiler.base.errors import SpmdError
-from spmd_compiler.sharding.mesh import Placed
-from spmd_compiler.sharding.shards import held_positions
 
 _INDEX = ".safetensors.index.json"
+SINGLE = "model.safetensors"
+USUAL_FILES = (SINGLE, f"model{_INDEX}", "pytorch_model.bin", "pytorch_model.bin.index.json")  # the best first
 _SCALES = ("_scale_inv", "_scale")  # after the key of a float8 weight. Despite the names, both multiply it.
 _ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale")  # of no use to weights in full precision
 
@@ -29,8 +33,8 @@ class Entry:
     is_integer: bool
 
 
-def open_tensors(path: Path) -> Safetensors | DistributedTensors:
-    return DistributedTensors(path) if (path / METADATA).is_file() else Safetensors(path)
+def open_tensors(path: Path) -> TensorFiles | DistributedTensors:
+    return DistributedTensors(path) if (path / METADATA).is_file() else TensorFiles(path)
 
 
 class DistributedTensors:
@@ -45,16 +49,17 @@ class DistributedTensors:
         self.checkpoint.read(shards)
 
 
-class Safetensors:
-    """A float8 weight and its scales count as one entry."""
+class TensorFiles:
+    """Safetensors, or the pickles that came before them. A float8 weight and its scales count as one entry."""
 
     def __init__(self, path: Path) -> None:
         self.folder = path if path.is_dir() else path.parent
         self.files: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
+        self._unpickled = functools.lru_cache(maxsize=1)(_unpickled)
         dtypes = {}
         for file, listed in _files(path).items():
-            for key, (shape, dtype) in _header(file, listed).items():
+            for key, (shape, dtype) in (self._pickle_header if _is_pickle(file) else _header)(file, listed).items():
                 if key in self.files:
                     raise SpmdError(f"both {self.files[key]} and {file} hold {key}; name the file to read")
                 self.files[key] = file
@@ -75,26 +80,39 @@ class Safetensors:
     def read(self, shards: Mapping[str, DTensor]) -> None:
         for key, shard in shards.items():
             if shard.to_local().numel():
-                self._read(key, shard)
+                shard.to_local().copy_(self.block(key, shard.dtype, positions_of(shard)))
 
-    def _read(self, key: str, shard: DTensor) -> None:
-        positions = [held_positions(extent, dim, Placed.of(shard)) for dim, extent in enumerate(shard.shape)]
-        # Opened anew for each tensor, since the pages of a mapped file stay resident until it is closed.
-        with safetensors.safe_open(self.files[key], "pt") as tensors:
-            block = tensors.get_slice(key)[(*(slice(held[0], held[-1] + 1) for held in positions), ...)]
-            for dim, held in enumerate(positions):
-                if len(held) < block.shape[dim]:
-                    block = block.index_select(dim, torch.tensor(held, device="cpu") - held[0])
-            if key in self.scales:
-                if shard.dtype.itemsize == 1:
-                    raise SpmdError(f"{key} has scales, which {shard.dtype} cannot take in. Use a wider dtype.")
-                block = block.float() * self._scales_at(key, positions)
-            shard.to_local().copy_(block)
+    def block(self, key: str, dtype: torch.dtype, positions: Positions | None = None) -> Tensor:
+        """By default, the whole tensor."""
+        positions = list(map(range, self.entries[key].shape)) if positions is None else positions
+        with self._opened(key) as stored:
+            block = block_at(stored, positions)
+        if key not in self.scales:
+            return block.to(dtype)
+        if dtype.itemsize == 1:
+            raise SpmdError(f"{key} has scales, which {dtype} cannot take in. Use a wider dtype.")
+        return (block.float() * self._scales_at(key, positions)).to(dtype)
 
-    def _scales_at(self, key: str, positions: list[list[int]]) -> Tensor:
+    @contextlib.contextmanager
+    def _opened(self, key: str) -> Iterator[Any]:
+        """Anew for each tensor, since the pages of a mapped file stay resident until it is closed."""
+        if _is_pickle(self.files[key]):
+            yield self._unpickled(self.files[key])[key]
+        else:
+            with safetensors.safe_open(self.files[key], "pt") as tensors:
+                yield tensors.get_slice(key)
+
+    def _pickle_header(self, file: Path, listed: Sequence[str] | None) -> dict[str, tuple[list[int], str]]:
+        """It tells only integers from other numbers."""
+        with explained(f"read {file}"):
+            tensors = self._unpickled(file)
+            found = {key: tensors[key] for key in listed or tensors}
+            return {key: (list(x.shape), "F" if x.is_floating_point() else "I") for key, x in found.items()}
+
+    def _scales_at(self, key: str, positions: Positions) -> Tensor:
         """There is one scale for the tensor, or one for each row, or one for each block."""
-        with safetensors.safe_open(self.files[self.scales[key]], "pt") as tensors:
-            scales = tensors.get_tensor(self.scales[key]).float()
+        with self._opened(self.scales[key]) as stored:
+            scales = stored[...].float()
         if scales.numel() == 1:
             return scales.reshape(())
         shape = self.entries[key].shape
@@ -121,13 +139,13 @@ class Safetensors:
 def _files(path: Path) -> dict[Path, list[str] | None]:
     """Each file to read, with the keys that an index lists for it."""
     if not path.is_dir():
-        return _indexed_files(path) if path.name.endswith(_INDEX) else {path: None} if path.exists() else {}
-    single, usual = path / "model.safetensors", path / f"model{_INDEX}"
+        return indexed_files(path) if path.name.endswith(".index.json") else {path: None} if path.exists() else {}
+    single, usual = path / SINGLE, path / f"model{_INDEX}"
     indexes = [usual] if usual.is_file() else sorted(path.glob(f"[!.]*{_INDEX}"))
     if len(indexes) > 1:
         raise SpmdError(f"{path} has both {indexes[0].name} and {indexes[1].name}; name the one to read")
     if indexes:
-        files = _indexed_files(indexes[0])
+        files = indexed_files(indexes[0])
         if single in files or not single.is_file():
             return files
         if all(file.exists() for file in files):
@@ -135,6 +153,8 @@ def _files(path: Path) -> dict[Path, list[str] | None]:
     if single.is_file() and (indexes or (path / "config.json").is_file()):  # what Hugging Face reads
         return {single: None}
     found = sorted(path.glob("[!.]*.safetensors"))
+    if not found and (older := next((path / name for name in USUAL_FILES if (path / name).is_file()), None)):
+        return _files(older)
     for file in found:
         if numbered := re.fullmatch(r"(.*-)\d+(-of-(\d+)\.safetensors)", file.name):
             count = sum(each.name.startswith(numbered[1]) and each.name.endswith(numbered[2]) for each in found)
@@ -143,7 +163,7 @@ def _files(path: Path) -> dict[Path, list[str] | None]:
     return dict.fromkeys(found)
 
 
-def _indexed_files(index: Path) -> dict[Path, list[str] | None]:
+def indexed_files(index: Path) -> dict[Path, list[str] | None]:
     table = _json(index).get("weight_map")
     if not isinstance(table, dict) or not all(isinstance(name, str) for name in table.values()):
         raise SpmdError(f"{index} is damaged: it has no weight_map from keys to files")
@@ -153,7 +173,15 @@ def _indexed_files(index: Path) -> dict[Path, list[str] | None]:
     return files
 
 
-def _header(file: Path, listed: list[str] | None) -> dict[str, tuple[list[int], str]]:
+def _is_pickle(file: Path) -> bool:
+    return file.suffix == ".bin"
+
+
+def _unpickled(file: Path) -> dict[str, Tensor]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
+def _header(file: Path, listed: Sequence[str] | None) -> dict[str, tuple[list[int], str]]:
     try:
         with safetensors.safe_open(file, "pt") as tensors:
             slices = {key: tensors.get_slice(key) for key in listed or tensors.keys()}

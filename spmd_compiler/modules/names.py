@@ -26,6 +26,11 @@ def owner_of(module: nn.Module, name: str) -> nn.Module:
     return module.get_submodule(name.rpartition(".")[0])
 
 
+def is_hugging_face(module: nn.Module) -> bool:
+    """Asked of the class, since wrappers pass on the attributes of what they wrap."""
+    return hasattr(type(module), "base_model_prefix")
+
+
 def uncompiled(name: str) -> str:
     """Without the level that `torch.compile(module)` adds."""
     return name.replace("_orig_mod.", "")
