@@ -20,6 +20,7 @@ OWN_OPTIONS: dict[str, tuple[type, ...]] = {
     "memory_price": (float, int),
     "recompute": (list, tuple),
     "check_ranks": (bool,),
+    "unreduced_bytes": (int,),
 }
 
 
@@ -35,6 +36,7 @@ class Options:
     inductor: Mapping[str, Any] | None = None  # its settings. None runs the local graphs without it.
     draws_as_eager: bool = False
     cudagraphs: bool = False
+    unreduced_bytes: int | None = None  # None: backward reduces every gradient
 
     @staticmethod
     def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:
@@ -47,6 +49,7 @@ class Options:
             given.get("memory_price", 0) / GiB,
             tuple(given.get("recompute", ())),
             given.get("check_ranks", True),
+            unreduced_bytes=given.get("unreduced_bytes"),
         )
 
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.options import Options
+from spmd_compiler.capture.accumulation import unreduced_gradients
 from spmd_compiler.capture.decompositions import decompositions
 from spmd_compiler.capture.guards import check_writes, shared_storage
 from spmd_compiler.capture.held import Place, fetch
@@ -64,6 +65,7 @@ class Trace:
         self.placeholders = self.module.graph.find_nodes(op="placeholder")
         self.held_tensors = fetch(self.held)
         self.templates = Templates(decompositions())
+        self.unreduced = unreduced_gradients(self.inputs, self.options.unreduced_bytes)
 
     def read(self, module: fx.GraphModule) -> Captured:
         """`module` is what AOTAutograd has made of this trace."""
@@ -131,7 +133,7 @@ class Trace:
             is_gradient = isinstance(description, descriptors.GradAOTOutput)
             x = self._argument(description.grad_of if is_gradient else description.mutated_input)[1]
             if isinstance(x, DTensor):
-                return Placed.of(x).settled() if is_gradient else Placed.of(x)
+                return self.unreduced.get(x, Placed.of(x).settled()) if is_gradient else Placed.of(x)
         return None
 
 
