@@ -8,6 +8,7 @@ from spmd_compiler.api.placement import shard_batch
 from spmd_compiler.api.saving import load, save
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.integrations.generation import generate
+from spmd_compiler.integrations.trainers import trainer
 from spmd_compiler.modules.standard import standard_rules
 from spmd_compiler.planning.planner import plan
 from spmd_compiler.planning.plans import Plan
@@ -30,4 +31,5 @@ __all__ = [
     "save",
     "shard_batch",
     "standard_rules",
+    "trainer",
 ]

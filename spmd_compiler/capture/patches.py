@@ -141,7 +141,7 @@ def claim[Backend: Callable[..., Any]](backend: Backend) -> Backend:
 
 
 @functools.cache
-def _install() -> None:
+def _install() -> Fragments:
     """The lasting changes, all inert for other backends. `torch.compile` offers a backend none of these hooks."""
     check_version(torch.__version__)
 
@@ -178,6 +178,12 @@ def _install() -> None:
         lambda x: (lambda: fragments) if is_ours(x) else contextlib.nullcontext
     )
     vars(checkpoint.__wrapped__)["__dynamo_disable"] = fragments.checkpoint  # what its decorator calls
+    return fragments
+
+
+def partitioning_eager_code() -> contextlib.AbstractContextManager:
+    """Within the block, ops on DTensors run as those do that Dynamo leaves to eager in a compiled call."""
+    return _install()
 
 
 def check_version(version: str) -> None:

@@ -14,6 +14,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils import _pytree as pytree
 
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.modules.adapters import base_model
 from spmd_compiler.runtime.agreement import first_ranks_generator
 from spmd_compiler.sharding.mesh import Mesh
 lazy from spmd_compiler.capture.fragments import expect_changes, with_own_cache, with_recompile_limit
@@ -39,7 +40,7 @@ def generate(
         return functools.wraps(module.forward)(functools.partial(known[key], module.forward))
 
     with contextlib.ExitStack() as stack:
-        for module in [model, *([model.get_encoder()] if model.config.is_encoder_decoder else [])]:
+        for module in [base_model(model), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]:
             stack.enter_context(mock.patch.object(module, "forward", _outside_compiled_code(compiled(module), module)))
         stack.enter_context(with_recompile_limit(MOST_GRAPHS))
         stack.enter_context(first_ranks_generator(Mesh.covering(meshes)))  # so that all ranks sample alike
