@@ -73,7 +73,7 @@ class Launch:
             "save_strategy": "no",
             "use_cpu": True,
             "bf16": False,
-            "gradient_checkpointing": False,
+            "activation_checkpointing": False,
             "disable_tqdm": True,
             "report_to": [],
         } | dict(settings)

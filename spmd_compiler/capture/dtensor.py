@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Partial, _api
 from torch.utils._device import DeviceContext
 
-from spmd_compiler.capture import backward, optimizers, packing, parameters, recordings
+from spmd_compiler.capture import backward, optimizers, packing, parameters, recorders, recordings
 from spmd_compiler.capture.advice import placed_in_eager
 from spmd_compiler.capture.links import LINK
 from spmd_compiler.capture.origins import Origin, example, origin_of
@@ -79,8 +79,10 @@ def call_function(stock: Stock, function: Variable, tx: Any, args: list, kwargs:
         return variables.UserFunctionVariable(backward.accumulate_in_own_dtype).call_function(tx, args, kwargs)
     if raw in _LOOPS and len(args) == 1 and not kwargs and (result := _LOOPS[raw](tx, args[0].realize())) is not None:
         return result
-    is_finder = f"{getattr(raw, '__module__', '')}.{getattr(raw, '__name__', '')}" == packing.FINDER
-    if is_finder and args and packing.counts_up(args[0].as_proxy().node):
+    name = f"{getattr(raw, '__module__', '')}.{getattr(raw, '__name__', '')}"
+    if name == recorders.INSTALLER and args[0].source:
+        recorders.install_hooks(tx, raw, args[0].realize().value)
+    if name == packing.FINDER and args and packing.counts_up(args[0].as_proxy().node):
         return variables.ConstantVariable.create(None)
     if raw in (F.embedding, F.embedding_bag):
         args, kwargs = _with_dense_gradient(raw, args, kwargs)

@@ -22,6 +22,7 @@ from spmd_compiler.runtime.agreement import require_agreement
 from spmd_compiler.sharding.mesh import Mesh, Placed, redistributed
 
 MOST_DIMS_GATHERED = 2  # a loss, or a number for each token. Logits and hidden states have more.
+_INPUT_HOOK = "make_inputs_require_grads"
 
 _keeps_shards = contextvars.ContextVar("keeps_shards", default=False)
 _wants_only_loss = contextvars.ContextVar("wants_only_loss", default=False)
@@ -48,7 +49,7 @@ def partition(model: nn.Module, batch: Placed, compiler: Compiler, unreduced_byt
     if isinstance(present, _Forward) and present.compiler is compiler:
         return
     stock = present.__wrapped__ if isinstance(present, _Forward) else present
-    model.forward = _Forward(stock, batch, compiler, unreduced_bytes)
+    model.forward = _Forward(model, stock, batch, compiler, unreduced_bytes)
     if hasattr(type(model), "generate"):
         model.generate = functools.partial(_generate, model, compiler)
 
@@ -58,8 +59,11 @@ class _Forward:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, stock: Callable[..., Any], batch: Placed, compiler: Compiler, unreduced_bytes: int) -> None:
+    def __init__(
+        self, model: nn.Module, stock: Callable[..., Any], batch: Placed, compiler: Compiler, unreduced_bytes: int
+    ) -> None:
         functools.update_wrapper(self, stock, updated=())
+        self.model = model
         self.batch = batch
         self.compiler = compiler
         self.compiled = compiler.compile(_forward, unreduced_bytes=unreduced_bytes)
@@ -67,6 +71,7 @@ class _Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
+        _checkpoint_without_reentry(self.model)
         rows: dict[str, Tensor] = {}
         shards: dict[str, Tensor] = {}
 
@@ -99,6 +104,21 @@ class _Forward:
                 f"{str(error).partition(' A plain tensor that')[0]} Every rank must call the model, with the batch of "
                 "all ranks. So a data set must not be split by rank, and random draws need the same seed on all."
             ) from error.__cause__
+
+
+def _checkpoint_without_reentry(model: nn.Module) -> None:
+    """For reentrant checkpoints, transformers hooks the embeddings so that they need a gradient. That breaks the graph.
+
+    DPO turns checkpointing on anew in every step, which adds another hook each time.
+    """
+    modules = list(model.modules())
+    functions = [vars(each).get("_gradient_checkpointing_func") for each in modules]
+    if checkpoints := [each for each in functions if isinstance(each, functools.partial)]:
+        for each in checkpoints:
+            each.keywords["use_reentrant"] = False
+        for hooks in (each._forward_hooks for each in modules):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == _INPUT_HOOK]:
+                del hooks[key]
 
 
 def _forward(forward: Callable[..., Any], only_loss: bool, /, *args: Any, **kwargs: Any) -> Any:
