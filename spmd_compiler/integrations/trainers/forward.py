@@ -139,6 +139,5 @@ def _whole_if_small(x: Any) -> Any:
 
 
 def _generate(model: Any, compiler: Compiler, /, *args: Any, **kwargs: Any) -> Any:
-    settings = {"backend": compiler.backend, "options": compiler.options or None}
     with mock.patch.object(model, "generate", functools.partial(type(model).generate, model)):
-        return generate(model, *args, **settings, **kwargs)
+        return generate(model, *args, backend=compiler.backend, options=compiler.options or None, **kwargs)

@@ -59,7 +59,8 @@ class Layout:
             )
         mesh, present, rules = self.batch.mesh, _present_placements(model), self._rules_for(model)
         if rules is None:
-            rules = self._standard_rules(model) | present
+            is_distributed = all(isinstance(x, DTensor) for x in model.parameters())
+            rules = present if is_distributed else self._standard_rules(model) | present
         wanted = rules.parameters if isinstance(rules, Plan) else match_rules(model, mesh, rules)
         replicated = Placed.replicated(mesh).placements
         if any(present.get(name) != wanted.get(name, replicated) for name, _ in model.named_parameters()):
