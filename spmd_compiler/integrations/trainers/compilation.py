@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from spmd_compiler.capture.fragments import with_own_cache, with_recompile_limit
-
-MOST_GRAPHS = 64  # training, evaluation and a reference pass, each for sizes that are fixed, changing, odd or 1
+from spmd_compiler.capture.fragments import with_own_cache
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,10 +17,4 @@ class Compiler:
     def compile(self, function: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
         """With graphs of its own, apart from those of other trainers and models."""
         options = defaults | dict(self.options)
-        compiled = torch.compile(with_own_cache(function), backend=self.backend, options=options or None)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with with_recompile_limit(MOST_GRAPHS):
-                return compiled(*args, **kwargs)
-
-        return call
+        return torch.compile(with_own_cache(function), backend=self.backend, options=options or None)

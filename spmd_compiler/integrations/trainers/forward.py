@@ -15,12 +15,14 @@ from spmd_compiler.api.nests import map_tensors
 from spmd_compiler.api.tensors import whole
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.capture import patches
+from spmd_compiler.capture.fragments import with_recompile_limit
 from spmd_compiler.integrations.generation import generate
 from spmd_compiler.integrations.trainers import fused_head
 from spmd_compiler.integrations.trainers.compilation import Compiler
 from spmd_compiler.runtime.agreement import require_agreement
 from spmd_compiler.sharding.mesh import Mesh, Placed, redistributed
 
+MOST_GRAPHS = 64  # training, evaluation and a reference pass, each for sizes that are fixed, changing, odd or 1
 MOST_DIMS_GATHERED = 2  # a loss, or a number for each token. Logits and hidden states have more.
 _INPUT_HOOK = "make_inputs_require_grads"
 
@@ -84,7 +86,8 @@ class _Forward:
         args, kwargs = map_tensors(cut, args, "args"), map_tensors(cut, kwargs, "batch")
         self._require_one_batch(rows)
         versions = {name: x._version for name, x in shards.items() if not x.is_inference()}
-        with fused_head.in_plain_ops() if kwargs.get(fused_head.SWITCH) else contextlib.nullcontext():
+        head = fused_head.in_plain_ops() if kwargs.get(fused_head.SWITCH) else contextlib.nullcontext()
+        with head, with_recompile_limit(MOST_GRAPHS):
             output = self.compiled(self.__wrapped__, _wants_only_loss.get(), *args, **kwargs)
         for name, version in versions.items():
             if shards[name]._version != version:
