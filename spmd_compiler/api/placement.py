@@ -57,7 +57,7 @@ def shard_batch(
 
     groups = messages.host_groups(axes) if axes.has_this_rank else []
     with reporting_lost_ranks(where):
-        shares = list(messages.by_rank(groups, _Share.of(tensors, axes, where)).values())
+        shares = _exchange_shares(groups, tensors, axes, where)
         holders = [share for share in shares if share.has_rows] or [max(shares, key=lambda share: len(share.shapes))]
         if not all(share.shapes for share in shares):
             offer = map_tensors(lambda _, x: _without_rows(x), batch, _ROOT) if holders[0].is_this_rank else None
@@ -84,6 +84,15 @@ def _check_arguments(
         raise SpmdError(f"side is 'left' or 'right', not {side!r}")
 
 
+def _exchange_shares(groups: list[Any], tensors: Mapping[str, Tensor], mesh: Mesh, where: str) -> list[_Share]:
+    """Reading a mask on a GPU makes the host wait, so that is done only if there is something to pad."""
+    own = _Share.of(tensors, mesh, where)
+    shares = list(messages.by_rank(groups, own).values())
+    if any(share.habits is None for share in shares) and any(share.shapes != own.shapes for share in shares):
+        shares = list(messages.by_rank(groups, dataclasses.replace(own, habits=Habits.of(tensors))).values())
+    return shares
+
+
 def _sent_to(x: Tensor, device_type: str) -> Tensor:
     """A plain copy would wait for the last step. This one reads a pinned buffer of its own, since `x` may be reused."""
     if device_type == "cpu" or not x.is_cpu:
@@ -104,13 +113,14 @@ class _Share:
     where: str
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, str]
-    habits: Habits
+    habits: Habits | None
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor], mesh: Mesh, where: str) -> _Share:
         shapes = {name: tuple(x.shape) for name, x in tensors.items()}
         dtypes = {name: str(x.dtype) for name, x in tensors.items()}
-        return _Share(dist.get_rank(), mesh.coordinate, where, shapes, dtypes, Habits.of(tensors))
+        habits = Habits.of(tensors) if all(x.is_cpu for x in tensors.values()) else None
+        return _Share(dist.get_rank(), mesh.coordinate, where, shapes, dtypes, habits)
 
     @property
     def has_rows(self) -> bool:
@@ -148,7 +158,7 @@ class _Joining:
         }
         self.is_even = len(holders) == len(shares) and all(s.shapes == holders[0].shapes for s in holders)
         habits = _habits[shares[0].where]
-        habits.update(Habits.joined([share.habits for share in holders]))
+        habits.update(Habits.joined([share.habits for share in holders if share.habits]))
         self.paddings: dict[str, Padding] = {}
         for name in () if self.is_even else self.shapes:
             try:
