@@ -33,28 +33,22 @@ class Job(NamedTuple):
     words: int
     length: int
     steps: int  # in a round
-    accumulation: int = 1
 
 
 JOBS = {
     "small": Job(128, 6, 2048, 32, 20),
     "large": Job(512, 4, 8192, 128, 6),
-    "small, 4 micro-batches": Job(128, 6, 2048, 32, 8, 4),
 }
 
 
 class FullySharded(hf.Trainer):
-    """Accelerate applies FSDP2 only on GPUs, so this does it by hand. As there, only a step's last batch reduces."""
+    """Accelerate applies FSDP2 only on GPUs, so this does it by hand."""
 
     def __init__(self, model, mesh, **parts):
         for layer in model.model.layers:
             fully_shard(layer, mesh=mesh)
         super().__init__(model=fully_shard(model, mesh=mesh), **parts)
         self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)  # so no DDP wraps it
-
-    def training_step(self, model, *args):
-        model.set_requires_gradient_sync(self.accelerator.sync_gradients)
-        return super().training_step(model, *args)
 
 
 class Clock(hf.TrainerCallback):
@@ -74,9 +68,9 @@ class Clock(hf.TrainerCallback):
 def contenders(mesh, job, launch):
     sizes = dict(hidden_size=job.width, intermediate_size=3 * job.width, num_hidden_layers=job.layers)
     config = hf.LlamaConfig(vocab_size=job.words, num_attention_heads=8, **sizes)
-    rows = torch.randint(job.words, (4 * job.steps * job.accumulation, job.length))
+    rows = torch.randint(job.words, (4 * job.steps, job.length))
     data = [{"input_ids": row, "labels": row} for row in rows]
-    settings = dict(gradient_accumulation_steps=job.accumulation, logging_strategy="no", learning_rate=1e-4)
+    settings = dict(logging_strategy="no", learning_rate=1e-4)
 
     def model():
         torch.manual_seed(0)
