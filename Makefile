@@ -24,6 +24,7 @@ bench: $(READY)
 	$(BIN)/python -m tools.bench_layouts
 	$(BIN)/python -m tools.bench_layouts --link 50
 	$(BIN)/python -m tools.bench
+	$(BIN)/python -m tools.bench_trainer
 	$(BIN)/python -m tools.startup
 	$(BIN)/python -m tools.measure_plans gpt2 --link 50
 	$(BIN)/python -m tools.cluster_plans
