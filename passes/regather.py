@@ -56,7 +56,8 @@ def _copies(gather: fx.Node, early: set[fx.Node]) -> set[fx.Node]:
     copies, stack = {gather}, [gather]
     while stack:
         for user in stack.pop().users:
-            if user in early and user not in copies and user.op != "output" and len(user.all_input_nodes) == 1:
+            is_copy = user.op != "output" and user.target is not ops.seam and len(user.all_input_nodes) == 1
+            if is_copy and user in early and user not in copies:
                 copies.add(user)
                 stack.append(user)
     return copies

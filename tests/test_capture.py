@@ -253,6 +253,7 @@ def test_each_patch_is_needed(fake_mesh):
     assert not unneeded
 
 
+@pytest.mark.long
 def test_a_second_process_reuses_the_graph_and_another_rank_does_not(tmp_path):
     script = """
 import sys, torch, torch.distributed as dist

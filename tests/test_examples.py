@@ -28,6 +28,7 @@ def torchrun(*arguments, cwd=None):
     return result.stdout
 
 
+@pytest.mark.long
 def test_finetune():
     output = torchrun(ROOT / "examples/finetune.py", "--backend=spmd_eager", "--steps=3")
     assert output.count("this rank holds 50.0%") == 2 and "all_gather over ranks" in output

@@ -125,6 +125,7 @@ def train_beside_one_device(mesh, reference, inputs, plan):
     return [report_on(graph.program, "") for graph in graphs]
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_the_compiled_step_keeps_to_a_plan_that_recomputes(mesh, tmp_path):
     model, x = network()

@@ -79,6 +79,7 @@ def test_sft_with_adapters_checkpointing_and_tensor_parallelism(_, tmp_path):
     follow_one_process(job, tmp_path)
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_dpo_pairs_rows_across_the_ranks(_, tmp_path):
     def job(launch):
@@ -161,6 +162,7 @@ def test_checkpoints_resume_on_more_ranks_and_from_a_stock_trainer(tmp_path):
     assert_close(ranks.run((2,), resumed, folder=tmp_path, checkpoints=checkpoints), [[expected] * 3] * 2)
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_the_best_checkpoint_is_kept_and_a_failed_one_is_not(_, tmp_path):
     best = dict(eval_strategy="steps", load_best_model_at_end=True, metric_for_best_model="rank", save_total_limit=2)
