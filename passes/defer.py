@@ -46,7 +46,8 @@ def _cover(program: Program, run: list[fx.Node], products: list[fx.Node]) -> Non
     done = [0.0, *itertools.accumulate(node_time(program, product) for product in products)]
     shares = collections.defaultdict(list)
     for product, before, after in zip(products, done, done[1:], strict=False):
-        shares[covered[int((before + after) / 2 / (done[-1] or 1) * len(covered))]].append(product)
+        middle = (before + after) / 2 / (done[-1] or 1)
+        shares[covered[min(int(middle * len(covered)), len(covered) - 1)]].append(product)
     for collective, share in shares.items():
         Notes(collective).is_covered = True
         _move_behind(collective, share)

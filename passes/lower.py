@@ -57,7 +57,8 @@ READ_STORAGE = {
         "_linalg_solve_ex",
     )
 }
-_ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks}  # they have no kernel, only their rule's local form
+# They have no kernel, only their rule's local form.
+_ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks, ops.stack, ops.unstack}
 
 
 class Lowering(fx.Interpreter):

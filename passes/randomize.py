@@ -1,11 +1,12 @@
 """Replaces random draws by a counter-based generator, so that each rank can draw just its shard."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import fx
 
 from spmd_compiler.base.errors import SpmdError, source_line
+from spmd_compiler.ir import rewriting
 from spmd_compiler.ir.nodes import bodies, is_backward, is_random
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
@@ -35,14 +36,7 @@ def randomize(program: Program) -> None:
         return
     graph, example = program.graph, draws[0].meta["val"]
 
-    def insert(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with graph.inserting_before(before):
-            node = graph.call_function(op, args, kwargs)
-        values = fx.node.map_arg((args, kwargs), lambda argument: argument.meta["val"])
-        with example.fake_mode:
-            node.meta = before.meta | {"val": op(*values[0], **values[1])}
-        return node
-
+    insert = functools.partial(rewriting.insert, program)
     seed = insert(draws[0], aten.randint.low, 0, 1 << 62, [], dtype=torch.int64, device=example.device)
     for stream, node in enumerate(draws):
         if stream:  # as a constant, the stream's number would make each layer's kernels differ

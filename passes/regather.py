@@ -1,4 +1,4 @@
-"""Gathers a weight again for its later uses, where keeping it whole would pass the memory budget."""
+"""Gathers weights and attention's keys again for later uses, where keeping them would pass the memory budget."""
 
 import itertools
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from spmd_compiler.ir.nodes import is_heavy, operands
 from spmd_compiler.ir.notes import Notes, step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import free_of
+from spmd_compiler.rules.attention import NEVER_DRAW
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.routes import Move
 
@@ -24,7 +25,7 @@ class _Reuse(NamedTuple):
 
 
 def regather(program: Program) -> None:
-    early = free_of(program.graph)
+    early = free_of(program.graph) | _gathered_keys(program.graph)
     # At the end of a layer that stands for many, the others run.
     ticks = (SHORTEST_GAP if node.target is ops.seam else is_heavy(node) for node in program.graph.nodes)
     clock = dict(zip(program.graph.nodes, itertools.accumulate(ticks), strict=True))
@@ -50,6 +51,19 @@ def regather(program: Program) -> None:
         else:
             _repeat(program.graph, reuse)
     program.graph.eliminate_dead_code()
+
+
+def _gathered_keys(graph: fx.Graph) -> set[fx.Node]:
+    """With the light ops between the gather and the attention. Whole, they would not shrink with a rank's share."""
+    found: set[fx.Node] = set()
+    for op in NEVER_DRAW:
+        for attention in graph.find_nodes(op="call_function", target=op):
+            for node in attention.args[1:3]:
+                chain = [node]
+                while chain[-1].target is not ops.reshard and len(chain[-1].all_input_nodes) == 1:
+                    chain += chain[-1].all_input_nodes
+                found.update(chain if chain[-1].target is ops.reshard else ())
+    return found
 
 
 def _copies(gather: fx.Node, early: set[fx.Node]) -> set[fx.Node]:

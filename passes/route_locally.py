@@ -6,16 +6,14 @@ every token to every rank. If nothing else can see the sorted order, each block 
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from spmd_compiler.ir.nodes import is_getitem, is_tensor, is_view, operands
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.rewriting import insert_traced
 from spmd_compiler.ir.roles import batch_axes_of
 from spmd_compiler.rules.experts import GROUPED
 from spmd_compiler.sharding import ops
@@ -85,26 +83,16 @@ class _Routing:
             node, arguments = vertex.node, operands(vertex.node)
             if (ends := arguments[2]) not in offsets:
                 count = functools.partial(_offsets, self.blocks, ends.meta["val"].shape[0])
-                (offsets[ends],) = self._insert(ends, count, self.sort.args[0])
+                (offsets[ends],) = insert_traced(self.program, ends, count, self.sort.args[0])
             arguments[2] = offsets[ends]
             product = functools.partial(_product, node.target.name())
-            _replace(node, self._insert(node, product, *arguments))
+            _replace(node, insert_traced(self.program, node, product, *arguments))
         for node in self.moves:
             move = _take if len(node.args) == 2 else functools.partial(_put, _accumulates(node))
-            _replace(node, self._insert(node, functools.partial(move, self.blocks), *operands(node)))
-        _replace(self.sort, self._insert(self.sort, functools.partial(_sort, self.blocks), self.sort.args[0]))
-
-    def _insert(self, before: fx.Node, function: Callable[..., list[Tensor]], *arguments: fx.Node) -> list[fx.Node]:
-        """Traces `function` into the graph. Its nodes get the source line and the phase of `before`."""
-        examples = [argument.meta["val"].detach() for argument in arguments]
-        with examples[0].fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
-            traced = make_fx(lambda *xs: function(*xs), self.program.decompositions)(*examples).graph
-        copies: dict[fx.Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), arguments, strict=True))
-        with before.graph.inserting_before(before):
-            results = before.graph.graph_copy(traced, copies)
-        for node in (copy for original, copy in copies.items() if original.op != "placeholder"):
-            node.meta = before.meta | {"val": node.meta["val"]}
-        return list(results)  # type: ignore[arg-type]
+            _replace(node, insert_traced(self.program, node, functools.partial(move, self.blocks), *operands(node)))
+        _replace(
+            self.sort, insert_traced(self.program, self.sort, functools.partial(_sort, self.blocks), self.sort.args[0])
+        )
 
     def _follow_places(self, vertex: Vertex) -> bool:
         node, (first, *others), result = vertex.node, vertex.inputs, vertex.outputs[0] if vertex.outputs else None

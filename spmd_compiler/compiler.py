@@ -30,6 +30,7 @@ from spmd_compiler.passes.route_locally import route_locally
 from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.passes.spill import spill
+from spmd_compiler.passes.stack import stack
 from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.executable import Executable
 
@@ -40,6 +41,7 @@ PASSES: dict[Pass, verify.Check | None] = {
     find_regions: verify.regions_are_closed,
     simplify: None,
     route_locally: None,
+    stack: None,
     randomize: None,
     rematerialize: None,
     propagate: verify.layouts_are_chosen,

@@ -17,6 +17,7 @@ from torch._inductor.decomposition import select_decomp_table
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_ROUND_ONCE = (torch.mm, torch.bmm)
 _OPENED: dict[Any, Callable[..., Any]] = {}
 
 
@@ -38,6 +39,8 @@ def _opens(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def _add_product(
     multiply: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Any:
+    if a.dtype.itemsize == 2 and beta != 0 and bias.ndim == a.ndim and bias.shape[-2] != 1 and multiply in _ROUND_ONCE:
+        return NotImplemented  # in Muon's iteration the terms nearly cancel, so a second rounding shows
     product = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 

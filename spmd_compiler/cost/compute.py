@@ -64,9 +64,11 @@ def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
         for x, spans in zip(factoring.tensors, factoring.spans, strict=True)
         if x
     )
-    share = 1.0
+    share, latest = 1.0, 1.0  # the second: how far on the last rank's positions lie, against the mean
     for ranks, option in zip(cost.ranks, strategy.options, strict=True):
         if option.cut:
             size = max(cost.estimate(option.cut.size or sizes[option.cut.label]), 1)
             share *= math.ceil(size / ranks) / size
-    return 2 * math.prod(sizes[label] for label in own) * unlabelled * share
+            if option.cut.label in factoring.rule.causal:
+                latest += (ranks - 1) / (cost.estimate(option.cut.outer) * ranks)
+    return 2 * math.prod(sizes[label] for label in own) * unlabelled * share * latest

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spmd_compiler.sharding.layout import Factor, Layout, cuts, cutting, factors, local_shape, local_size
 from spmd_compiler.sharding.mesh import Mesh
-from spmd_compiler.sharding.sizes import Size, TensorType, is_static
+from spmd_compiler.sharding.sizes import Size, TensorType, is_static, product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +35,19 @@ class Tile:
             positions = (positions[:, None] * self.evaluate(factor.size) + self._digits(factor, device)).flatten()
         return torch.where(self._real(dim, device), positions, extent) if dim in self._padded_dims() else positions
 
+    def padded_extent(self, dim: int) -> Size:
+        """Of all shards together."""
+        return product(
+            local_size(x, self.mesh.ranks) * (1 if x.axis is None else self.mesh.ranks[x.axis])
+            for x in self.factors(dim)
+        )
+
     def mask(self, x: Tensor, fill: Any, dims: Iterable[int] | None = None) -> Tensor:
         """`x` with `fill` in its padding along `dims`, by default all."""
         for dim in self._padded_dims():
             if dims is None or dim in dims:
-                x = x.masked_fill(~along(self._real(dim, x.device), dim, x.ndim), fill)
+                real = along(self._real(dim, x.device), dim, x.ndim)
+                x = torch.where(real, x, fill) if isinstance(fill, Tensor) else x.masked_fill(~real, fill)
         return x
 
     def locate(self, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:

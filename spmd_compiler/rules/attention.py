@@ -2,10 +2,11 @@
 
 Labels: batch `b`, key head `g`, query head within its group `r`, queries `m` and keys `n`. With fewer key heads than
 ranks, a cut of the query heads `h` lies in neither `g` nor `r`. Each rank then picks the key heads that it needs.
+With the queries cut, a rank has all the keys, and causal attention runs in blocks.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from spmd_compiler.local import causal
 from spmd_compiler.local.site import Site
-from spmd_compiler.local.tile import Tile
+from spmd_compiler.local.tile import Tile, pad_dim
 from spmd_compiler.rules.notation import Dim, Part, Rule, rule_for
-from spmd_compiler.sharding.sizes import TensorType, floor_div
+from spmd_compiler.sharding.sizes import TensorType, divides, floor_div
 
 aten = torch.ops.aten
 
@@ -31,10 +33,11 @@ NEVER_DRAW = {
 }
 
 BIAS_ALIGNMENT = 8  # elements
-# The kernels that refuse a bias whose strides are not multiples of that, and its place among their arguments.
+ROWS_ALIGNMENT = 32
+# The kernels that want a bias whose strides are multiples of the first, and a logsumexp padded to the second.
 ALIGN_BIAS = {
-    aten._scaled_dot_product_efficient_attention.default: 3,
-    aten._scaled_dot_product_efficient_attention_backward.default: 4,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
 }
 
 
@@ -67,25 +70,97 @@ class AttentionDims:
         return Rule(operands, results, local=with_key_heads, spanning=spanning, chunked={"h"}, **KERNEL, **traits)
 
 
-def _bias(site: Site, query: Tile, key: Tile, x: Tensor, is_causal: bool, bias: Tensor | None) -> dict[str, Any]:
-    """The kernel counts positions from the start of the shard, so along a cut sequence a bias does the masking."""
+def _arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    """By name. The kernels take the same tensors in different orders."""
+    named = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False))
+    return named | kwargs
+
+
+def _bias_of(given: dict[str, Any]) -> Any:
+    return given.get("attn_mask", given.get("attn_bias"))
+
+
+def _is_triangular(given: dict[str, Any]) -> bool:
+    is_square = given["query"].shape[2] == given["key"].shape[2]
+    return bool(given.get("is_causal")) and is_square and _bias_of(given) is None
+
+
+def _call(op: Any, given: dict[str, Any], **changes: Any) -> Any:
+    given = given | changes
+    if "max_q" in given:
+        given |= {"max_q": given["query"].shape[2], "max_k": given["key"].shape[2]}
+    if op in ALIGN_BIAS and given["attn_bias"] is not None:
+        given["attn_bias"] = _aligned(given["attn_bias"])
+    by_keyword = {x.name: given[x.name] for x in op._schema.arguments if x.kwarg_only and x.name in given}
+    formals = [x for x in op._schema.arguments if not x.kwarg_only]
+    return op(*(given.get(x.name, x.default_value) for x in formals), **by_keyword)
+
+
+def _rows_as_taken(op: Any, logsumexp: Tensor, ndim: int) -> Tensor:
+    """From a value for each query to the form in which the kernel has them."""
+    if op in ALIGN_BIAS and (spare := -logsumexp.shape[2] % ROWS_ALIGNMENT):
+        return pad_dim(logsumexp, 2, 0, spare, torch.inf)
+    return logsumexp.contiguous()[(..., *[None] * (ndim - 3))]
+
+
+def _rows(logsumexp: Tensor, query: Tensor) -> Tensor:
+    return logsumexp.flatten(2).narrow(2, 0, query.shape[2])
+
+
+def _forward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
+    extras: list[Any] = []
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> tuple[Tensor, Tensor]:
+        out, logsumexp, *extras[:] = _call(
+            site.op, given, query=query, key=key, value=value, is_causal=is_causal, **asked
+        )
+        return out, _rows(logsumexp, query)
+
+    asked = {"compute_log_sumexp": True} if "compute_log_sumexp" in given else {}
+    out, logsumexp = causal.forward(kernel, site.operands[0], given["query"], given["key"], given["value"])
+    if asked and not given["compute_log_sumexp"]:
+        return out, None, *extras
+    return out, _rows_as_taken(site.op, logsumexp, site.results[1].tensor.ndim), *extras
+
+
+def _backward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
+    names = [next(iter(given)), "query", "out"]
+
+    def kernel(by_query: Sequence[Tensor], key: Tensor, value: Tensor, is_causal: bool) -> Sequence[Tensor]:
+        own = dict(zip(names, by_query, strict=False))
+        own["logsumexp"] = _rows_as_taken(site.op, by_query[-1], given["logsumexp"].ndim)
+        return _call(site.op, given, key=key, value=value, is_causal=is_causal, **own)
+
+    by_query = [*map(given.get, names), _rows(given["logsumexp"], given["query"])]
+    gradients = causal.backward(kernel, site.operands[1], by_query, given["key"], given["value"])
+    return *gradients, *[None] * (len(site.results) - 3)
+
+
+def _masked_by_bias(site: Site, query: Tile, key: Tile, given: dict[str, Any]) -> dict[str, Any]:
+    """The kernel counts positions from the start of the shard, so a bias masks where blocks do not serve."""
+    x, is_causal, bias = given["query"], given.get("is_causal"), given.get("attn_mask")
     if not site.axes("n") and not (is_causal and site.axes("m")):
-        return {"is_causal": is_causal, "attn_mask": bias}
+        return given
     rows, columns = query.positions(2, x.device)[:, None], key.positions(2, x.device)[None]
-    hidden = (columns >= key.evaluate(key.tensor.shape[2])) | ((columns > rows) & is_causal)
+    hidden = columns >= key.evaluate(key.tensor.shape[2])
+    hidden = hidden | (columns > rows) if is_causal else hidden
     bias = x.new_zeros(()) if bias is None else bias
-    return {"is_causal": False, "attn_mask": torch.where(hidden, -torch.inf, bias)}
+    return given | {"is_causal": False, "attn_mask": torch.where(hidden, -torch.inf, bias)}
 
 
-def _cpu_forward(
-    site: Site, q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, is_causal: bool = False, **kwargs: Any
-) -> tuple[Tensor, Tensor]:
-    kwargs |= _bias(site, site.operands[0], site.operands[1], q, is_causal, kwargs.get("attn_mask"))
-    out, logsumexp = site.op(q, k, v, dropout, **kwargs)
-    if not site.axes("n"):
-        return out, logsumexp
+def _forward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tuple:
+    given = _arguments(site.op, args, kwargs)
+    if is_triangular and site.axes("m"):
+        return _forward_in_blocks(site, given)
+    given = _masked_by_bias(site, site.operands[0], site.operands[1], given)
+    made = _call(site.op, given)
+    return _merged(site, *made, given["attn_mask"]) if site.axes("n") else made
+
+
+def _merged(site: Site, out: Tensor, logsumexp: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """From each rank's attention over its own keys."""
     # For a row that sees no key, the kernel gives a logsumexp of 0.
-    logsumexp = logsumexp.masked_fill(kwargs["attn_mask"].amax(-1) == -torch.inf, -torch.inf)
+    logsumexp = logsumexp.masked_fill(bias.amax(-1) == -torch.inf, -torch.inf)
     both = torch.cat([out.to(logsumexp.dtype), logsumexp[..., None]], -1)[None]
     for axis in site.axes("n"):
         both = site.gather(both, 0, axis)
@@ -94,34 +169,11 @@ def _cpu_forward(
     return (both[..., :-1] * (both[..., -1] - total).exp()[..., None]).sum(0).to(out.dtype), total
 
 
-def _cpu_backward(site: Site, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    *args_before, is_causal = args
-    kwargs |= _bias(site, site.operands[1], site.operands[2], args[1], is_causal, kwargs.get("attn_mask"))
-    return site.op(*args_before, **kwargs)
-
-
-@rule_for(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def _cpu(q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = AttentionDims(q, k, "m", "n")
-    operands = [d.query, d.key, d.key, *[d.scores] * bool(attn_mask)]
-    exchanged = {"n": lambda ranks: (ranks - 1) * q.shape[2] * d.group}
-    return d.rule(operands, [d.query, d.rows], _cpu_forward, fill={1: 0, 2: 0}, exchanged=exchanged, combined={"n"})
-
-
-@rule_for(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def _cpu_gradient(grad: TensorType, q: TensorType, k: TensorType, *_: Any, attn_mask: Any = None, **__: Any) -> Rule:
-    d = AttentionDims(q, k, "m", "n")
-    operands = [d.query, d.query, d.key, d.key, d.query, d.rows, *[d.scores] * bool(attn_mask)]
-    return d.rule(operands, [d.query, d.key, d.key], _cpu_backward)
-
-
-# The CUDA kernels pad their logsumexp along the queries and count causal positions locally: sequences stay whole.
-
-
-def _work(op: Any, products: int, key: TensorType, args: tuple) -> dict[str, Any]:
-    """Each of the kernel's products pairs a query with every key, or with half of them on average if it is causal."""
-    is_causal = any(x for formal, x in zip(op._schema.arguments, args, strict=False) if formal.name == "is_causal")
-    return {"passes": products * key.shape[2], "density": 0.5 if is_causal else 1.0}
+def _backward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tuple:
+    given = _arguments(site.op, args, kwargs)
+    if is_triangular and site.axes("m"):
+        return _backward_in_blocks(site, given)
+    return _call(site.op, _masked_by_bias(site, site.operands[1], site.operands[2], given))
 
 
 def _aligned(bias: Tensor) -> Tensor:
@@ -137,36 +189,47 @@ def _aligned(bias: Tensor) -> Tensor:
     return padded[..., :length].expand(bias.shape)
 
 
-def _with_aligned_bias(site: Site, *args: Any, **kwargs: Any) -> Any:
-    at = ALIGN_BIAS[site.op]
-    bias = None if args[at] is None else _aligned(args[at])
-    return site.op(*args[:at], bias, *args[at + 1 :], **kwargs)
+def _dims_and_traits(op: Any, given: dict[str, Any], products: int) -> tuple[AttentionDims, dict[str, Any]]:
+    """Each of the kernel's products pairs a query with every key, or with half of them on average if it is causal."""
+    query, key, is_triangular = given["query"], given["key"], _is_triangular(given)
+    on_cpu, length = "cpu" in op.name(), query.shape[2]
+    takes_rows = on_cpu or is_triangular or not given.get("is_causal")
+    traits: dict[str, Any] = {
+        "density": 0.5 if given.get("is_causal") else 1.0,
+        "causal": {"m"} if is_triangular else (),
+    }
+    if op in ALIGN_BIAS:  # it pads its logsumexp
+        takes_rows = takes_rows and divides(ROWS_ALIGNMENT, length)
+        traits["aligned"] = {"m": ROWS_ALIGNMENT * 4}
+    dims = AttentionDims(query, key, "m" if takes_rows else None, "n" if on_cpu and not is_triangular else None)
+    return dims, traits | {"passes": products * (1 if dims.key[2] else key.shape[2])}
 
 
-def _cuda(op: Any, rows_ndim: int, extras: int, *args: Any, **_: Any) -> Rule:
-    d = AttentionDims(args[0], args[1])
-    operands = [d.query, d.key, d.key, *(d.scores for bias in args[3:4] if isinstance(bias, TensorType))]
-    results = [d.query, d.query[:rows_ndim], *[None] * extras]
-    return d.rule(operands, results, _with_aligned_bias if op in ALIGN_BIAS else None, **_work(op, 2, args[1], args))
+def _rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
+    given = _arguments(op, args, kwargs)
+    d, traits = _dims_and_traits(op, given, products=2)
+    operands = [d.query, d.key, d.key, *[d.scores] * isinstance(_bias_of(given), TensorType)]
+    rows = d.query if "cudnn" in op.name() else d.rows
+    results = [d.query, rows if given.get("compute_log_sumexp", True) else None]
+    results += [None] * (len(op._schema.returns) - 2)
+    exchanged = {"n": lambda ranks: (ranks - 1) * given["query"].shape[2] * d.group}
+    local = functools.partial(_forward, _is_triangular(given))
+    return d.rule(operands, results, local, fill={1: 0, 2: 0}, exchanged=exchanged, combined={"n"}, **traits)
 
 
-def _cuda_gradient(op: Any, *args: Any, **_: Any) -> Rule:
-    """The three kernels take the same tensors, in different orders."""
-    d = AttentionDims(args[1], args[2])
-    by_name = {"key": d.key, "value": d.key, "attn_bias": d.scores}
+def _gradient_rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
+    given = _arguments(op, args, kwargs)
+    d, traits = _dims_and_traits(op, given, products=5)
+    by_name = {"key": d.key, "value": d.key, "attn_bias": d.scores, "attn_mask": d.scores}
     by_name |= dict.fromkeys(("grad_out", "grad_out_", "query", "out", "logsumexp"), d.query)
     operands = [
-        by_name.get(formal.name, [None] * x.ndim)[: x.ndim]
-        for formal, x in zip(op._schema.arguments, args, strict=False)
+        dims if (dims := by_name.get(name, [None] * x.ndim)) is d.scores else dims[: x.ndim]
+        for name, x in given.items()
         if isinstance(x, TensorType)
     ]
     results = [d.query, d.key, d.key, d.scores][: len(op._schema.returns)]
-    return d.rule(operands, results, _with_aligned_bias if op in ALIGN_BIAS else None, **_work(op, 5, args[2], args))
+    return d.rule(operands, results, functools.partial(_backward, _is_triangular(given)), **traits)
 
 
-for _name, _rows_ndim, _extras in (("flash", 3, 7), ("efficient", 3, 2), ("cudnn", 4, 7)):
-    _forward, _backward = (
-        getattr(aten, f"_scaled_dot_product_{_name}_attention{end}").default for end in ("", "_backward")
-    )
-    rule_for(_forward)(functools.partial(_cuda, _forward, _rows_ndim, _extras))
-    rule_for(_backward)(functools.partial(_cuda_gradient, _backward))
+for _op in NEVER_DRAW:
+    rule_for(_op)(functools.partial(_gradient_rule if "backward" in _op.name() else _rule, _op))

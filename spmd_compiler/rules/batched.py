@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 
+from spmd_compiler.local.site import Site
 from spmd_compiler.rules.notation import Rule, labels, rule, rule_for, without
+from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.sizes import TensorType
 
 aten = torch.ops.aten
+
+SLOWNESS = 10  # of a factorization, against a product of the same matrices
 
 
 @rule_for(aten.sort.default, aten.cummax.default, aten.cummin.default)
@@ -36,25 +40,52 @@ def _fourier(x: TensorType, transformed: list[int], *_: Any) -> Rule:
     return Rule([dims], [dims], linear=(0,))
 
 
+@rule_for(ops.stack)
+def _stack(alike: list[TensorType]) -> Rule:
+    dims = labels(alike[0].ndim)
+    return Rule([dims] * len(alike), [[None, *dims]], local=lambda site, alike: torch.stack(alike))
+
+
+@rule_for(ops.unstack)
+def _unstack(x: TensorType) -> Rule:
+    dims = labels(x.ndim - 1)
+    return Rule([[None, *dims]], [dims] * x.shape[0], local=lambda site, x: x.unbind())
+
+
 def _matrices(formula: str, *args: Any, **_: Any) -> Rule | None:
-    """Padding would be a singular matrix. A lone vector in place of a matrix has other conventions."""
+    """A lone vector in place of a matrix has other conventions."""
     tensors = [x for x in args if isinstance(x, TensorType)]
     same_batch = len({x.shape[:-2] for x in tensors}) == 1 and tensors[0].ndim > 2
     formula = formula.replace("M", "... row! column!").replace("V", "... row!").replace("S", "...")
-    return Rule.parse(formula, even=True) if same_batch else None
+    work = {"contraction": True, "passes": SLOWNESS * tensors[0].shape[-1]} if same_batch else {}
+    return Rule.parse(formula, local=_padded_with_identities, **work) if same_batch else None
+
+
+def _padded_with_identities(site: Site, *args: Any, **kwargs: Any) -> Any:
+    """Other padding could be a singular matrix."""
+    padded = [
+        tile.mask(x, torch.eye(*x.shape[-2:], dtype=x.dtype, device=x.device))
+        for tile, x in zip(site.operands, args, strict=False)
+    ]
+    return site.op(*padded, *args[len(padded) :], **kwargs)
 
 
 # M is a matrix for each batch entry, V a vector and S a scalar.
-for _formula, _names in {
-    "M -> M": "cholesky_inverse linalg_matrix_exp",
-    "M -> M, S": "linalg_cholesky_ex linalg_inv_ex",
-    "M -> M, M": "linalg_qr",
-    "M -> M, V": "geqrf",
-    "M -> V, M": "_linalg_eigh",
-    "M -> M, V, M": "_linalg_svd",
-    "M -> M, V, S": "linalg_lu_factor_ex",
-    "M, M -> M": "cholesky_solve linalg_solve_triangular",
-}.items():
-    rule_for(*(getattr(aten, name).default for name in _names.split()))(functools.partial(_matrices, _formula))
+FACTORIZATIONS = {
+    getattr(aten, name).default: formula
+    for formula, names in {
+        "M -> M": "cholesky_inverse linalg_matrix_exp",
+        "M -> M, S": "linalg_cholesky_ex linalg_inv_ex",
+        "M -> M, M": "linalg_qr",
+        "M -> M, V": "geqrf",
+        "M -> V, M": "_linalg_eigh",
+        "M -> M, V, M": "_linalg_svd",
+        "M -> M, V, S": "linalg_lu_factor_ex",
+        "M, M -> M": "cholesky_solve linalg_solve_triangular",
+    }.items()
+    for name in names.split()
+}
+for _op, _formula in FACTORIZATIONS.items():
+    rule_for(_op)(functools.partial(_matrices, _formula))
 
 rule(aten.grid_sampler_2d_backward.default, "b c! h! w!, b c! h! w!, b h! w! p! -> b c! h! w!, b h! w! p!", fill={2: 0})

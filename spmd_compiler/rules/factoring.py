@@ -10,7 +10,10 @@ import torch
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.rules.notation import Dim, Dims, Part, Rule
 from spmd_compiler.sharding.layout import SUM, Cut, Layout, Pending, State, cuts, is_valid, make_cut
-from spmd_compiler.sharding.sizes import Size, TensorType, divides, is_data_dependent, product, quotient
+from spmd_compiler.sharding.routes import MOST_RUNS
+from spmd_compiler.sharding.sizes import Size, TensorType, divides, is_data_dependent, is_static, product, quotient
+
+SHORTEST_RUN = 128  # positions; below this the kernels lose more than balance gains
 
 
 class LabelCut(NamedTuple):
@@ -102,6 +105,8 @@ class Factoring:
         for spans in self.spans:
             span = spans.get(cut.label)
             states.append(span and make_cut(span.dim, product([span.outer, cut.outer]), cut.size or span.size, ranks))
+        if cut.label in self.rule.causal and not is_static(cut.outer):  # each run takes kernel calls of its own
+            return None
         if self.rule.even and any(isinstance(state, Cut) and state.size != ranks for state in states):
             return None
         if cut.label not in self.rule.combined:
@@ -131,6 +136,20 @@ class Factoring:
                     if shards != 1 and not divides(shards * multiple, span.size * x.dtype.itemsize):
                         return False
         return True
+
+    def interleaved(self, label: str, others: Sequence[Option], ranks: int) -> Option | None:
+        """A cut that deals out many runs of positions, which balances causal work. `others` are those of other axes."""
+        index, span = next((index, spans[label]) for index, spans in enumerate(self.spans) if label in spans)
+        taken = [(x.operands + x.results)[index] for x in others if x.cut and x.cut.label == label]
+        outer = max([cut.outer * cut.size for cut in taken if isinstance(cut, Cut) and is_static(*cut)], default=1)
+        for runs in range(MOST_RUNS, 1, -1) if outer == 1 else [1]:
+            if (
+                divides(parts := outer * runs * ranks, span.size)
+                and is_static(span.size)
+                and span.size >= parts * SHORTEST_RUN
+            ):
+                return self.option(LabelCut(label, outer * runs, ranks), ranks)
+        return None
 
     def chunking_options(self, ranks: int) -> list[Option]:
         return [option for label in self.labels if (option := self.option(LabelCut(label), ranks))]

@@ -47,6 +47,7 @@ class Rule:
     # Labels along which `local` communicates: how many positions a rank receives, given the number of ranks.
     exchanged: Mapping[str, Callable[[int], Size]] = dataclasses.field(default_factory=dict)
     combined: Collection[str] = ()  # labels whose reduction `local` completes
+    causal: Collection[str] = ()  # labels along which the work grows with the position
     chunked: Collection[str] = ()  # labels that only a plain chunk may cut; their extents may differ by tensor
 
     @staticmethod

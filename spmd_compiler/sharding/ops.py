@@ -20,6 +20,8 @@ _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps differe
 _library.define("random(Tensor seed, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
 _library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
+_library.define("stack(Tensor[] alike) -> Tensor")
+_library.define("unstack(Tensor x) -> Tensor[]")
 _library.define("seam(Tensor x, str layer, bool enters) -> Tensor")  # at each end of a layer that stands for many
 _library.define("stored(Tensor x, SymInt[] strides) -> Tensor")  # Inductor is not to fuse `x` into its readers
 _library.define("pieces(Tensor(a) buffer, SymInt[] sizes) -> Tensor(a)[]")
@@ -31,6 +33,8 @@ reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
 suffix_sum = torch.ops.spmd.suffix_sum.default
 grouped_in_blocks = torch.ops.spmd.grouped_in_blocks.default
+stack = torch.ops.spmd.stack.default
+unstack = torch.ops.spmd.unstack.default
 seam = torch.ops.spmd.seam.default
 stored = torch.ops.spmd.stored.default
 # A split that Inductor cannot see through. Kernels then take a pointer to each piece and no offset, so the layers of a
@@ -63,6 +67,8 @@ torch.library.register_fake(to_local, lambda x, placed, _: x.new_empty(shard_sha
 torch.library.register_fake(from_local, lambda x, shape, *_: x.new_empty(shape))
 torch.library.register_fake(random, lambda seed, shape, kind, dtype: seed.new_empty(shape, dtype=dtype))
 _library.impl("pieces", lambda buffer, sizes: buffer.split_with_sizes(sizes, -1), "CompositeExplicitAutograd")
+_library.impl("stack", torch.stack, "CompositeExplicitAutograd")
+_library.impl("unstack", lambda x: [each.clone() for each in x.unbind()], "CompositeExplicitAutograd")
 _library.impl("seam", lambda x, *_: x.clone(), "CompositeExplicitAutograd")
 for _device in ("CPU", "CUDA"):  # only the bodies of control-flow operators, which run whole, ever call these
     _library.impl("constrain", lambda x, *_: x.clone(), _device)

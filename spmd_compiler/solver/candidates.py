@@ -4,6 +4,7 @@ import collections
 
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.rules.factoring import Option
+from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import SUM, Cut, Layout, Pending, State, chunk_cut, is_valid, whole, with_state
 from spmd_compiler.sharding.mesh import Mesh
 from spmd_compiler.sharding.sizes import TensorType, is_data_dependent
@@ -46,6 +47,10 @@ def find_options(
                 blocked = option is None and vertex is not value.producer  # another dim beats a gather
                 for each in factoring.chunking_options(ranks) if blocked else [option] if option else []:
                     offer(vertex, each)
+                    if each.cut and each.cut.label in factoring.rule.causal:
+                        others = [x for other, x in enumerate(vertex.strategy.options) if other != axis]
+                        if balanced := factoring.interleaved(each.cut.label, others, ranks):
+                            offer(vertex, balanced)
 
     def spread_pending(value: Value, state: Pending) -> None:
         for vertex, slot in value.readers:
@@ -65,6 +70,10 @@ def find_options(
         if vertex.follows and not Notes(vertex.node).is_incoming_gradient:  # its cuts have no other source
             for state in _exit_states(vertex.follows, mesh, axis, set()):
                 reach(vertex.outputs[0], state)
+        elif vertex.node.target is ops.stack and (stack := vertex.outputs[0]):  # nor has a cut among owners
+            held = [x.strategy.operands[slot] for x, slot in stack.readers]
+            for earlier in dict.fromkeys(with_state(each, axis, None) for each in held):
+                reach(stack, chunk_cut(stack.tensor.shape, 0, earlier, ranks))
     while queue:
         value, state = queue.popleft()
         if isinstance(state, Cut):
