@@ -39,7 +39,12 @@ def emit(program: Program) -> Executable:
 
 def _whole(program: Program, signature: Signature) -> fx.GraphModule:
     def run(*arguments: Any) -> list[Any]:
-        lowering = TracedLowering(program, dict(zip(program.inputs, arguments, strict=False)), arguments)
+        lowering = TracedLowering(
+            program,
+            dict(zip(program.inputs, arguments, strict=False)),
+            arguments,
+            *(arguments[at] for at in _turn(program)),
+        )
         lowering.run_nodes(node for node in program.graph.nodes if node.op != "output")
         results, sizes = program.outputs, []
         for index, node in enumerate(results):
@@ -51,6 +56,10 @@ def _whole(program: Program, signature: Signature) -> fx.GraphModule:
         return (unshared(results, arguments) if signature.gradients else results) + sizes
 
     return _traced(program, run, examples_of(program, signature))
+
+
+def _turn(program: Program) -> list[int]:
+    return [at for at, node in enumerate(program.inputs) if Notes(node).is_turn]
 
 
 def _traced(program: Program, run: Callable[..., list[Any]], examples: Sequence[Any]) -> fx.GraphModule:
@@ -83,7 +92,8 @@ class _Emitter:
         self.program, self.signature, self.likeness = program, signature, Likeness(program)
         self.outputs = program.outputs
         self.fakes = examples_of(program, signature)  # by slot
-        self.sizes = [slot for slot, x in enumerate(self.fakes) if isinstance(x, torch.SymInt)]
+        # Every piece gets the sizes, and the turn.
+        self.sizes = [slot for slot, x in enumerate(self.fakes) if isinstance(x, torch.SymInt)] + _turn(program)
         self.slots: dict[fx.Node, Sequence[int]] = {node: [slot] for slot, node in enumerate(program.inputs)}
         self.parcels: dict[fx.Node, tuple[Sequence[int], list[int]]] = {}  # by wait: the slots, and what is expected
         self.results: dict[int, Sequence[int]] = {}
@@ -200,7 +210,9 @@ class _Emitter:
                     values[node] = arguments[self.sizes.index(self.slots[node][0])]
                 else:
                     values[node] = list(itertools.islice(given, len(self.slots[node]))) if node in own else next(given)
-            lowering = TracedLowering(program, values, arguments)
+            lowering = TracedLowering(
+                program, values, arguments, *(arguments[len(self.sizes) - 1] for _ in _turn(program))
+            )
             lowering.env |= {node: x for node, x in values.items() if node not in own}
             lowering.run_nodes([*(node for node in piece.inputs if node.op == "placeholder"), *piece.nodes])
 

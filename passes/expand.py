@@ -33,6 +33,7 @@ from spmd_compiler.ir.nodes import (
 )
 from spmd_compiler.ir.notes import Notes, step_of, strategy_of
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.rewriting import keep_layouts
 from spmd_compiler.ir.roles import Roles
 from spmd_compiler.rules.factoring import Option, Strategy
 from spmd_compiler.sharding import ops
@@ -218,7 +219,7 @@ class _Rewriter:
             node = self.graph.call_function(chunk_of, (x, cut.dim, self._local_outer(x, cut), CHUNKS, index))
             node.meta |= {key: x.meta[key] for key in _OF_THE_SOURCE if key in x.meta}
             self._shrink(node, x, cut)
-            self._keep_layouts(node)
+            keep_layouts(self.program, node)
             self.chunks[x, cut, index] = node
         return self.chunks[x, cut, index]
 
@@ -240,17 +241,13 @@ class _Rewriter:
                 node.target, node.args, node.kwargs = join_chunks, (chunks, cut.dim, self._local_outer(node, cut)), {}
                 node._rename("joined")
                 Notes(node).step = None
-                self._keep_layouts(node)
+                keep_layouts(self.program, node)
 
     def _shrink(self, node: fx.Node, whole: fx.Node, cut: Cut) -> Notes:
         with self.program.fake_mode, torch.no_grad():
             node.meta["val"] = whole.meta["val"].chunk(CHUNKS, cut.dim)[0]
         Notes(node).layout = _shrunk(self.program.layout_of(whole), cut)
         return Notes(node)
-
-    def _keep_layouts(self, node: fx.Node) -> None:
-        layout_of, axes = self.program.layout_of, len(self.program.mesh.ranks)
-        Notes(node).strategy = Strategy.fixed(list(map(layout_of, operands(node))), [layout_of(node)], axes)
 
     def _local_outer(self, x: fx.Node, cut: Cut) -> int:
         """In a shard, how many runs of rows a chunk has."""

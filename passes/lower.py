@@ -12,7 +12,9 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from spmd_compiler.ir.nodes import (
     SIZE_QUERIES,
+    absent,
     chunk_of,
+    collected,
     depart,
     is_getitem,
     is_input_write,
@@ -23,6 +25,7 @@ from spmd_compiler.ir.nodes import (
     results,
     sent_value,
     start_bucket,
+    summed,
     symbolic_size,
     travels,
     wait_for,
@@ -64,11 +67,14 @@ _ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks, ops.stack, ops
 class Lowering(fx.Interpreter):
     """Runs a planned graph on one rank's shards."""
 
-    def __init__(self, program: Program, arguments: Mapping[fx.Node, Any], sizes: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, program: Program, arguments: Mapping[fx.Node, Any], sizes: Sequence[Any] = (), turn: Any = None
+    ) -> None:
         """`arguments` has the values of inputs, and the parcels for the waits whose collectives run between pieces."""
         super().__init__(program.module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.program, self.mesh = program, program.mesh
+        self.program = program
+        self.mesh = program.mesh if turn is None else program.mesh.at((*program.mesh.coordinate[:-1], turn))
         self.arguments = arguments
         self.sizes: dict[Size, Any] = {a.node.expr: a for a in sizes if isinstance(a, torch.SymInt)}
 
@@ -115,6 +121,7 @@ class Lowering(fx.Interpreter):
         """Whether an input arrives as its DTensor holds it. With symbolic sizes, the caller has padded it."""
         return (
             is_tensor(node)
+            and not Notes(node).is_carried
             and bool(cuts(self.program.layout_of(node)))
             and is_static(*self.program.type_of(node).shape)
         )
@@ -126,8 +133,12 @@ class Lowering(fx.Interpreter):
         if target is wait_for:
             x = args[0](args[1])
             return ops.stored(x, x.stride()) if Notes(node).stored and self.program.options.inductor is not None else x
-        if target is depart:
+        if target is depart or target is summed:
             return args[0]
+        if target is collected:
+            return self._step(node, step_of(node)).joined(args[0])
+        if target is absent:
+            return torch.empty(0, dtype=node.meta["val"].dtype, device=node.meta["val"].device)
         if target is symbolic_size:
             return self.evaluate(self.program.symbols.size(node.meta["val"]))
         if target is ops.reshard:

@@ -69,12 +69,12 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
             yield from readers_of(user)
 
 
-def _sources_of(node: fx.Node) -> Iterator[fx.Node]:
+def sources_of(node: fx.Node) -> Iterator[fx.Node]:
     for source in node.all_input_nodes:
         if not is_remade(source):
             yield source
         elif is_tensor(source):
-            yield from _sources_of(source)
+            yield from sources_of(source)
 
 
 def _base_of(node: fx.Node) -> fx.Node:
@@ -113,7 +113,7 @@ class _Former:
         previous = {after: [before] for before, after in itertools.pairwise(ordered)}
         for block, nodes in enumerate(blocks):
             for node in nodes:
-                sources = [*_sources_of(node), *previous.get(node, ())]
+                sources = [*sources_of(node), *previous.get(node, ())]
                 inside = [piece for x in sources if (piece := self.piece.get(x)) and piece.block == block]
                 piece = max(inside, default=Piece(block, PACKING))
                 if node in self.travelling:

@@ -34,9 +34,9 @@ def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
     """Leaves the chosen strategies on the vertices, and returns their cost."""
     vertices = pricing.vertices
     pins = {v: v.strategy.options for v in vertices if not (v.strategy.factoring or v.freedom or v.follows)}
-    for vertex in pins:  # a pin comes into force along an axis when that axis is first solved
-        vertex.strategy = Strategy(None, tuple(map(_cleared, vertex.strategy.options)))
-    axes = [axis for axis in order if program.mesh.ranks[axis] > 1]
+    axes = [axis for axis in order if axis in program.mesh.solved_axes]
+    for vertex, pin in pins.items():  # a pin comes into force along an axis when that axis is first solved
+        vertex.strategy = Strategy(None, tuple(_cleared(x) if axis in axes else x for axis, x in enumerate(pin)))
     seen: Seen = {vertex: [{} for _ in program.mesh.ranks] for vertex in vertices}
     settled, cost = 0, 0.0
     for axis in axes * MOST_SWEEPS:

@@ -24,7 +24,9 @@ class _Reuse(NamedTuple):
     later: list[fx.Node]  # their readers after the gap
 
 
-def regather(program: Program) -> None:
+def regather(program: Program, budget: int | None = None) -> None:
+    if budget is None and program.mesh.time is not None:  # each section is done by itself
+        return
     early = free_of(program.graph) | _gathered_keys(program.graph)
     # At the end of a layer that stands for many, the others run.
     ticks = (SHORTEST_GAP if node.target is ops.seam else is_heavy(node) for node in program.graph.nodes)
@@ -44,7 +46,7 @@ def regather(program: Program) -> None:
                 )
                 reuses.append(_Reuse(max(gaps), kept, copies, readers[gaps.index(max(gaps)) + 1 :]))
 
-    budget = program.options.profile.keep_gathered_bytes
+    budget = program.options.profile.keep_gathered_bytes if budget is None else budget
     for reuse in sorted(reuses, key=lambda reuse: reuse.gap):
         if reuse.kept_bytes <= budget:
             budget -= reuse.kept_bytes

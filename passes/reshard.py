@@ -11,7 +11,7 @@ from spmd_compiler.ir.notes import Notes, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Layout, Pending
-from spmd_compiler.sharding.routes import Step, route
+from spmd_compiler.sharding.routes import Step
 
 _INHERITED = ("stack_trace", "nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "autograd_backward")
 
@@ -70,8 +70,10 @@ def _route_tree(program: Program, value: fx.Node, wanted: list[Layout]) -> dict[
 
     tree: dict[Layout, Step] = {}
     for target in sorted(wanted, key=lambda target: -time(origin, target)):
-        nearest = min([origin, *tree], key=lambda source: time(source, target))
-        for step in route(tensor.shape, nearest, target):
+        # What waits for all micro-batches is no source for one of them.
+        sources = [x for x in [origin, *tree] if program.mesh.time is None or x[-1] in (origin[-1], target[-1])]
+        nearest = min(sources, key=lambda source: time(source, target))
+        for step in program.mesh.route(tensor.shape, nearest, target):
             if step.target != origin:
                 tree.setdefault(step.target, step)
     return tree

@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from spmd_compiler.ir.nodes import changes_layout, is_tensor
+from spmd_compiler.ir.nodes import absent, changes_layout, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import write_to
@@ -16,7 +16,9 @@ from spmd_compiler.passes.lower import Lowering
 from spmd_compiler.runtime.boundary import Boundary
 from spmd_compiler.runtime.executable import Form, Signature
 from spmd_compiler.sharding.layout import local_shape
+from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.sizes import is_static
+from spmd_compiler.sharding.stages import is_elsewhere
 from spmd_compiler.sharding.strides import dense, dense_strides
 
 
@@ -25,9 +27,17 @@ def signature_of(program: Program) -> Signature:
     outputs = {index: node for index, node in enumerate(program.outputs) if is_tensor(node)}
     saved = {index: node for index, node in outputs.items() if index >= len(program.demands)}
     position = {node: index for index, node in inputs.items()}
-    passed_through = {index: position[node] for index, node in saved.items() if node in position}
+    passed_through = {
+        index: position[node] for index, node in saved.items() if node in position and not Notes(node).is_carried
+    }
     placed = {index: program.demands[index] for index in outputs if index not in saved}
     placed |= {index: program.placed_as_laid_out(node) for index, node in saved.items() if Notes(node).distributed}
+
+    held = {
+        index: node
+        for index, node in inputs.items()
+        if isinstance(x := Notes(node).placed, Placed) and not is_elsewhere(x.mesh)
+    }
 
     def form(node: fx.Node, placed: Any) -> Form:
         shape, dtype = program.type_of(node)
@@ -37,14 +47,25 @@ def signature_of(program: Program) -> Signature:
         )
 
     return Signature(
-        {index: form(node, Notes(node).placed) for index, node in inputs.items() if Notes(node).placed},
-        {index: program.order_of(node) for index, node in inputs.items() if Notes(node).is_incoming_gradient},
-        [index for index, node in inputs.items() if Notes(node).placed and write_to(node)],
+        {index: form(node, Notes(node).placed) for index, node in held.items()},
+        {
+            index: program.order_of(node)
+            for index, node in inputs.items()
+            if Notes(node).is_incoming_gradient and (index in held or not Notes(node).placed)
+        },
+        [index for index, node in held.items() if write_to(node)],
         _unbound_sizes(program),
         {index: form(outputs[index], each) for index, each in placed.items() if each and index not in passed_through},
         passed_through,
         len(program.outputs),
     )
+
+
+def sizes_of(program: Program) -> list[tuple[int, int | None, torch.SymInt]]:
+    """Each symbol, with the input that it is, or the input and the dim that it is read off."""
+    values = [node.meta.get("val") for node in program.inputs]
+    given = [(at, None, x) for at, x in enumerate(values) if isinstance(x, torch.SymInt) and x.node.expr.is_Symbol]
+    return given + [(index, dim, values[index].shape[dim]) for index, dim in _unbound_sizes(program)]
 
 
 def _unbound_sizes(program: Program) -> list[tuple[int, int]]:
@@ -69,11 +90,12 @@ def examples_of(program: Program, signature: Signature) -> list[Any]:
 
 def _example(program: Program, node: fx.Node, form: Form | None) -> Any:
     value = node.meta.get("val")
-    if not (form or Notes(node).is_incoming_gradient):
+    is_carried = Notes(node).is_carried and is_tensor(node)
+    if not (form or is_carried or Notes(node).is_incoming_gradient):
         return value.detach() if is_tensor(node) else value
-    if not form:
+    if not (form or is_carried):
         sizes = value.shape
-    elif form.shape is not None:
+    elif form and form.shape is not None:
         sizes = Boundary(form, program.mesh).shard_shape(form.shape)
     else:
         padded = local_shape(program.type_of(node).shape, program.layout_of(node), program.mesh.ranks)
@@ -88,10 +110,10 @@ def result_of(lowering: Lowering, node: fx.Node, form: Form | None) -> tuple[Any
         if changes_layout(node):  # a slice would keep all of its base alive, or alias an input
             x = x.clone()
         if form and form.shape is not None:
-            x = shards.trim(x, Boundary(form, program.mesh).shard_shape(form.shape))
+            x = x if node.target is absent else shards.trim(x, Boundary(form, program.mesh).shard_shape(form.shape))
         elif form:
             sizes = list(map(lowering.evaluate, program.type_of(node).shape))
-        if (form or Notes(node).distributed) and is_strided(x):
+        if (form or Notes(node).distributed or Notes(node).is_carried) and is_strided(x) and node.target is not absent:
             x = dense(x.resolve_conj(), program.order_of(node))
     return x, sizes
 

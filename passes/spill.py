@@ -34,6 +34,8 @@ def spill(forward: Program, backward: Program, result_count: int) -> None:
             _describe(flat, node.meta["val"], forward.layout_of(node))
             _describe(results[index], value, layout)
             _describe(arrival, value, layout)
+            for each in (flat, results[index], arrival):
+                Notes(each).stage = Notes(node).stage
         Notes(arrival).placed = forward.placed_as_laid_out(arrival)
     output.args = (tuple(results),)
 

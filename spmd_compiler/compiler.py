@@ -15,10 +15,14 @@ from spmd_compiler.ir.nodes import communicates, exchanges, is_random
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.printing import format_program
 from spmd_compiler.ir.program import Agreement, Program
+from spmd_compiler.passes.assign_stages import assign_stages
 from spmd_compiler.passes.compare import compare
 from spmd_compiler.passes.defer import defer
+from spmd_compiler.passes.divide import divide
 from spmd_compiler.passes.emit import emit
 from spmd_compiler.passes.expand import expand
+from spmd_compiler.passes.link import link
+from spmd_compiler.passes.micro_batch import micro_batch
 from spmd_compiler.passes.outline import outline
 from spmd_compiler.passes.propagate import propagate
 from spmd_compiler.passes.randomize import randomize
@@ -31,6 +35,7 @@ from spmd_compiler.passes.schedule import schedule
 from spmd_compiler.passes.simplify import simplify
 from spmd_compiler.passes.spill import spill
 from spmd_compiler.passes.stack import stack
+from spmd_compiler.passes.turns import is_remade_in_backward
 from spmd_compiler.runtime import progress
 from spmd_compiler.runtime.executable import Executable
 
@@ -44,11 +49,15 @@ PASSES: dict[Pass, verify.Check | None] = {
     stack: None,
     randomize: None,
     rematerialize: None,
+    micro_batch: None,
     propagate: verify.layouts_are_chosen,
     reshard: verify.layouts_meet,
     regather: None,
+    assign_stages: None,
     compare: None,
     # Here a joint graph is `split`, and forward and backward go on alone.
+    divide: None,
+    # If it has made sections, those go on.
     defer: None,
     expand: None,
     outline: None,
@@ -63,6 +72,12 @@ def advance(program: Program, through: Pass = schedule) -> Program:
         progress.note("partitioning")
         each(program)
         program.passes_run += 1
+        if program.course:
+            for section in program.course.sections:
+                section.program.passes_run = program.passes_run
+                advance(section.program, through)
+            program.passes_run = len(passes)
+            break
         if (log := logging.getLogger(each.__module__)).isEnabledFor(logging.DEBUG):
             log.debug("after %s:\n%s", each.__name__, format_program(program))
         if os.environ.get("SPMD_VERIFY") == "1":
@@ -72,6 +87,8 @@ def advance(program: Program, through: Pass = schedule) -> Program:
 
 def split(joint: Program, partition: Callable[[], Sequence[fx.GraphModule]], result_count: int) -> list[Program]:
     """Has `partition` take a planned joint graph apart, into forward and backward."""
+    for node in is_remade_in_backward(joint) if joint.mesh.time is not None else ():
+        Notes(node).is_never_saved = True
     for node in joint.graph.nodes:
         if is_random(node) or ((communicates(node) or exchanges(node)) and Notes(node).recompute is None):
             Notes(node).recompute = CheckpointPolicy.MUST_SAVE
@@ -93,7 +110,7 @@ _watchers: list[list[Compiled]] = []
 
 def compile_program(program: Program, phase: str, lowers: bool = True) -> Compiled:
     advance(program)
-    compiled = Compiled(phase, program, emit(program) if lowers else None)
+    compiled = Compiled(phase, program, (link if program.course else emit)(program) if lowers else None)
     for watcher in _watchers:
         watcher.append(compiled)
     return compiled

@@ -19,6 +19,7 @@ from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.modules import adapters
 from spmd_compiler.modules.matching import Rules, match_rules
 from spmd_compiler.modules.names import assign, names_by_tensor
+from spmd_compiler.modules.pipeline import placed_by
 from spmd_compiler.planning.plans import Plan
 from spmd_compiler.runtime.agreement import IDENTITY, failing_together, require_agreement
 from spmd_compiler.sharding.mesh import Mesh, Placed
@@ -74,7 +75,7 @@ def _place(module: nn.Module, mesh: DeviceMesh, rules: Rules) -> dict[Tensor, _P
     is_new = not all(isinstance(x, DTensor) for x in module.parameters())
     places = {}
     for x, aliases in names.items():
-        placed = Placed(mesh, placements.get(aliases[0]) or Placed.replicated(mesh).placements)
+        placed = placed_by(mesh, placements.get(aliases[0]) or Placed.replicated(mesh).placements)
         if isinstance(x, DTensor) and isinstance(x, nn.Parameter) and not (is_new and Placed.of(x) == placed):
             raise SpmdError(f"cannot place {aliases[0]}: it is a DTensor already")
         places[x] = _Place(aliases, placed)

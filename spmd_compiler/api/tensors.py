@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
 from spmd_compiler.sharding.shards import held_positions
+from spmd_compiler.sharding.stages import is_elsewhere, stage_of, whole_mesh
 
 type Positions = Sequence[Sequence[int]]  # for each dim, in ascending order
 
@@ -56,7 +57,11 @@ def cut(x: Tensor, placed: Placed) -> DTensor:
 
 
 def from_first_rank(x: Tensor, placed: Placed) -> DTensor:
-    return dtensor.distribute_tensor(x.detach().to_dense(), placed.mesh, placed.placements)
+    shard = dtensor.distribute_tensor(x.detach().to_dense(), whole_mesh(placed.mesh), placed.placements)
+    if not stage_of(placed.mesh):
+        return shard
+    own = shard.to_local().new_empty(0) if is_elsewhere(placed.mesh) else shard.to_local()
+    return DTensor.from_local(own, placed.mesh, placed.placements, shape=shard.shape, stride=shard.stride())
 
 
 def whole_from_first_rank(x: Tensor, device_mesh: DeviceMesh) -> Tensor:

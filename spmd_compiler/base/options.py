@@ -21,6 +21,7 @@ OWN_OPTIONS: dict[str, tuple[type, ...]] = {
     "recompute": (list, tuple),
     "check_ranks": (bool,),
     "unreduced_bytes": (int,),
+    "micro_batches": (int,),
 }
 
 
@@ -37,6 +38,7 @@ class Options:
     draws_as_eager: bool = False
     cudagraphs: bool = False
     unreduced_bytes: int | None = None  # None: backward reduces every gradient
+    micro_batches: int = 1
 
     @staticmethod
     def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:
@@ -50,6 +52,7 @@ class Options:
             tuple(given.get("recompute", ())),
             given.get("check_ranks", True),
             unreduced_bytes=given.get("unreduced_bytes"),
+            micro_batches=given.get("micro_batches", 1),
         )
 
 
@@ -72,7 +75,7 @@ def _check(name: str, value: Any, others: Collection[str]) -> None:
             raise SpmdError(f"unknown option {name!r}{suggestion(name, [*OWN_OPTIONS, *others])}")
     elif not isinstance(value, OWN_OPTIONS[name]):
         raise SpmdError(f"the option {name!r} takes a value of type {OWN_OPTIONS[name][0].__name__}, not {value!r}")
-    elif isinstance(value, int | float) and not value >= 0:
+    elif isinstance(value, int | float) and not value >= (name == "micro_batches"):
         raise SpmdError(f"the option {name!r} cannot be {value}")
 
 

@@ -32,6 +32,7 @@ from spmd_compiler.capture.templates import CannotHold
 from spmd_compiler.ir.nodes import is_random, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.rewriting import ancestors
 from spmd_compiler.ir.roles import write_to
 from spmd_compiler.passes.compare import compare
 from spmd_compiler.runtime import progress
@@ -93,7 +94,7 @@ class Compilation:
 
     def __init__(self, trace: Trace, lowers: bool) -> None:
         self.lowers, self.shared, self.trace = lowers, inductor.SharedState(), trace
-        self.held = trace.held
+        self.held, self.mesh = trace.held, trace.mesh
         self.access, self.written_storages = Access([], []), set[int]()
         self.dependencies: Dependencies | None = None
         self.halves: dict[str, Program] = {}
@@ -177,7 +178,7 @@ class Compilation:
             static = [at for at, node in enumerate(program.inputs) if Notes(node).is_weight or write_to(node)]
             static = [] if executable.driver else static
             kernels = inductor.compile_pieces(modules, static, device, phase, self.shared)
-        run = _with_held(_bound(executable, kernels, program.mesh, program.options), self.held)
+        run = _with_held(_bound(executable, kernels, self.mesh, program.options), self.held)
         contents = _Contents(phase, executable._replace(pieces=[]), kernels, self.access, self.dependencies)
         return _Entry(run, contents) if self.is_cached else run
 
@@ -208,6 +209,11 @@ def process_tangent(stock: Callable[..., Any], x: Any, expected: Any, *args: Any
 
 def save_draws(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:
     """Under a memory budget the partitioner would recompute even what must be saved, and so draw anew."""
+    if any(Notes(node).is_never_saved for node in joint.nodes):
+        backward = [node for node in nodes.required_bw_nodes if node.op != "output"]
+        again = ancestors(backward, lambda node: Notes(node).is_never_saved or not nodes.is_required_fw(node))
+        read = {x for node in again for x in node.all_input_nodes} - again
+        return [x for x in joint.nodes if x in read or (x in again and x in nodes.inputs)]
     draws = [node for node in joint.nodes if is_random(node) and nodes.is_required_fw(node)]
     drawn = [each for node in draws for each in ([node] if is_tensor(node) else node.users) if is_tensor(each)]
     is_ours = any(Notes(node).strategy for node in joint.nodes)

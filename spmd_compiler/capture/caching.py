@@ -23,6 +23,7 @@ from spmd_compiler.rules.notation import TAUGHT
 from spmd_compiler.runtime.checksums import digest
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.stages import stage_of
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -94,7 +95,13 @@ def _placements_in(node: fx.Node) -> list[int]:
 
 def _describe(mesh: DeviceMesh) -> Any:
     with torch.utils._python_dispatch._disable_current_modes():
-        return mesh.device_type, mesh.mesh.tolist(), mesh.mesh_dim_names, getattr(mesh, "_dim_group_names", None)
+        return (
+            mesh.device_type,
+            mesh.mesh.tolist(),
+            mesh.mesh_dim_names,
+            getattr(mesh, "_dim_group_names", None),
+            (stage := stage_of(mesh)) and stage[1:],
+        )
 
 
 @functools.cache

@@ -109,6 +109,9 @@ def trace_of(
     for _, origin in dtensors:
         mesh.number_of(origin.mesh)
     where = place_of(InstructionTranslator.current_tx().f_code)
+    for node in module.graph.find_nodes(op="placeholder") if options.micro_batches > 1 else ():
+        if isinstance(x := example(node), Tensor) and x.ndim:
+            int(x.shape[0])  # a guard: the micro-batches have a fixed number of rows
     symbols = _guard_multiples(dtensors)
     symbols.hints = _hints(where, [x for x in fakes if isinstance(x, Tensor | torch.SymInt)])
     return Trace(module, inputs, _demands(module.graph, mesh), mesh, options, symbols, where, places)

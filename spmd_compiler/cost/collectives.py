@@ -7,7 +7,7 @@ from spmd_compiler.base.profiles import Profile
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding.layout import Cut, Layout, local_shape
 from spmd_compiler.sharding.mesh import Mesh
-from spmd_compiler.sharding.routes import Move, Step, route
+from spmd_compiler.sharding.routes import Move, Step
 from spmd_compiler.sharding.runs import missing, runs_of, sample_ranks
 from spmd_compiler.sharding.sizes import Symbols, TensorType
 
@@ -18,6 +18,7 @@ LOCAL_STEP = 1e-8  # seconds; breaks ties in favour of leaving a value as it is
 
 class CostModel:
     def __init__(self, mesh: Mesh, profile: Profile, symbols: Symbols) -> None:
+        self.mesh = mesh
         self.ranks, self.profile, self.estimate = mesh.ranks, profile, symbols.estimate
         self.links = [profile.link(ranks, mesh.span(axis), ring=True) for axis, ranks in enumerate(mesh.ranks)]
         self.direct = [profile.link(ranks, mesh.span(axis), ring=False) for axis, ranks in enumerate(mesh.ranks)]
@@ -76,13 +77,14 @@ class CostModel:
         return PACE * self.links[axis].latency
 
     def step_time(self, tensor: TensorType, step: Step, bucketed: bool = False) -> float:
-        if not step.move.communicates:
+        if not step.move.communicates or step.axis == self.mesh.time:
             return LOCAL_STEP
         latency = self.links[step.axis].latency * (BUCKETED_LATENCY if bucketed else 1)
         return latency + self.wire_time(tensor, step) + self.copy_time(tensor, step)
 
     def _reshard_time(self, tensor: TensorType, source: Layout, target: Layout, bucketed: frozenset[int]) -> float:
-        return sum(self.step_time(tensor, step, step.axis in bucketed) for step in route(tensor.shape, source, target))
+        steps = self.mesh.route(tensor.shape, source, target)
+        return sum(self.step_time(tensor, step, step.axis in bucketed) for step in steps)
 
     def memory_time(self, touched_bytes: float) -> float:
         return touched_bytes / self.profile.memory_bandwidth

@@ -47,7 +47,11 @@ def is_getitem(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
-    return is_getitem(node) or node.target in (ops.seam, depart, chunk_of) or getattr(node.target, "is_view", False)
+    return (
+        is_getitem(node)
+        or node.target in (ops.seam, depart, chunk_of, summed)
+        or getattr(node.target, "is_view", False)
+    )
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -131,6 +135,26 @@ def symbolic_size() -> None:
 
 def depart(x: torch.Tensor) -> None:
     """The target of a node that packs a value for a collective which runs between pieces."""
+
+
+def accumulate(x: torch.Tensor) -> None:
+    """The target of a node that adds up the terms which the micro-batches give."""
+
+
+def summed(total: torch.Tensor) -> None:
+    """The target of a node that marks such a sum as no longer pending."""
+
+
+def collect(x: torch.Tensor) -> None:
+    """The target of a node that stacks the parts which the micro-batches give."""
+
+
+def collected(parts: torch.Tensor) -> None:
+    """The target of a node that joins such parts."""
+
+
+def absent() -> None:
+    """The target of a node for a result that only another stage has."""
 
 
 def start_bucket(values: list[torch.Tensor]) -> None:

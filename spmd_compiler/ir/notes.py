@@ -7,7 +7,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import CheckpointPolicy
 
-from spmd_compiler.rules.factoring import Strategy
+from spmd_compiler.rules.factoring import Option, Strategy
 from spmd_compiler.sharding.layout import Layout
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.routes import Move, Step
@@ -62,9 +62,16 @@ class Notes:
     is_incoming_gradient: bool = False  # nothing guards how it arrives
     # From the passes, in their order.
     distributed: bool = False  # the compiler partitions it; other nodes run as written on each rank
+    in_time: Option | None = None  # what it does along the axis of the micro-batches
     strategy: Strategy | None = None
     layout: Layout | None = None
     step: Step | None = None  # on a reshard, and on the wait that it becomes
+    stage: int | None = None  # of the pipeline. None: it runs wherever it is needed
+    flows_back: bool = False  # in a pipeline: it waits for a gradient
+    is_never_saved: bool = False  # backward makes it anew
+    is_carried: bool = False  # it passes between sections, as a dense shard with its padding
+    is_turn: bool = False  # on the input that holds the number of the micro-batch
+    replaces_its_operand: bool = False  # a running sum
     is_covered: bool = False  # on a collective: the work that follows it was put there to hide it
     piece: Piece | None = None  # None: the graph is compiled whole. On a collective, the piece that unpacks it.
     bucket: Bucket | None = None

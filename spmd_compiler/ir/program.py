@@ -8,10 +8,12 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 
 from spmd_compiler.base.options import Options
+from spmd_compiler.ir.course import Course
 from spmd_compiler.ir.notes import Demand, Notes
 from spmd_compiler.sharding.layout import Layout, whole
 from spmd_compiler.sharding.mesh import Mesh, Placed
 from spmd_compiler.sharding.sizes import Size, Symbols, TensorType, floor_div, is_static
+from spmd_compiler.sharding.stages import Stage
 from spmd_compiler.sharding.strides import Order, order_of
 
 type Decompositions = Mapping[Any, Callable[..., Any]]
@@ -38,6 +40,7 @@ class Program:
     decompositions: Decompositions = dataclasses.field(default_factory=dict)  # for the code that a pass inserts
     local_decompositions: Decompositions = dataclasses.field(default_factory=dict)  # for one rank's graph
     agreement: Agreement | None = None
+    course: Course | None = None  # if it runs in sections, which are programs too
     passes_run: int = 0
     _memos: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -81,7 +84,10 @@ class Program:
         return Notes(node).layout or whole(self.mesh.ranks)
 
     def placed_as_laid_out(self, node: fx.Node) -> Placed | None:
-        return self.mesh.placed_as(self.layout_of(node), self.type_of(node).shape)
+        number, pipeline, on = Notes(node).stage, self.mesh.pipeline, None
+        if pipeline and number is not None:
+            on = Stage(self.mesh.device_mesh, pipeline, number).mesh
+        return self.mesh.placed_as(self.layout_of(node), self.type_of(node).shape, on)
 
 
 def copied(module: fx.GraphModule) -> fx.GraphModule:

@@ -9,7 +9,10 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from spmd_compiler.ir.nodes import operands
+from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
+from spmd_compiler.rules.factoring import Strategy
 
 # What a new node takes from the one that it is made for.
 _CONTEXT = (
@@ -29,6 +32,20 @@ def insert(program: Program, before: fx.Node, op: Any, *args: Any, **kwargs: Any
     with program.fake_mode, torch.no_grad(), enable_python_dispatcher():
         node.meta = context_of(before) | {"val": op(*args, **kwargs)}
     return node
+
+
+def insert_alike(program: Program, before: fx.Node, op: Any, x: fx.Node, *args: Any) -> fx.Node:
+    """Into a planned graph: a node with the layout, the stage and the context of its operand."""
+    node = insert(program, before, op, x, *args)
+    node.meta = context_of(x) | {"val": node.meta["val"], "layout": Notes(x).layout, "stage": Notes(x).stage}
+    keep_layouts(program, node)
+    return node
+
+
+def keep_layouts(program: Program, node: fx.Node) -> None:
+    """Gives the node the strategy that takes its operands as they are."""
+    made = [program.layout_of(node)] * (node.op != "output")
+    Notes(node).strategy = Strategy.fixed(list(map(program.layout_of, operands(node))), made, len(program.mesh.ranks))
 
 
 def insert_traced(

@@ -31,10 +31,18 @@ class LocalStep:
         """The result of a step that sends nothing."""
         if isinstance(self.wanted, Pending):
             repeats = self.wanted.op not in ("sum", "product")
+            if isinstance(self.me, Tensor):  # a turn
+                return x if repeats else x.masked_fill(self.me != 0, neutral(self.wanted.op, x.dtype))
             return x if repeats or self.me == 0 else torch.full_like(x, neutral(self.wanted.op, x.dtype))
         x, dim, _ = self._expose(permuted(x, self.order))
         assert dim is not None
-        return self.finish(Transfer(x, split=dim).stacked(self.ranks)[self.me])
+        parts = Transfer(x, split=dim).stacked(self.ranks)
+        return self.finish(parts.index_select(0, self.me[None])[0] if isinstance(self.me, Tensor) else parts[self.me])
+
+    def joined(self, parts: Tensor) -> Tensor:
+        """The result of a gather, from all the shards."""
+        exposed = [self._expose(permuted(x, self.order)) for x in parts.unbind()]
+        return self.finish(torch.cat([x for x, _, _ in exposed], exposed[0][2]))
 
     def transfer(self, x: Tensor, overwrites: bool) -> AnyTransfer:
         x = permuted(x, self.order)

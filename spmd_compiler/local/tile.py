@@ -90,7 +90,8 @@ class Tile:
     def _padded_dims(self) -> list[int]:
         padded = []
         for axis, cut in cuts(self.layout):
-            reach = local_size(Factor(cut.size, axis), self.mesh.ranks) * (self.mesh.coordinate[axis] + 1)
+            last = self.mesh.ranks[axis] if axis == self.mesh.time else self.mesh.coordinate[axis] + 1
+            reach = local_size(Factor(cut.size, axis), self.mesh.ranks) * last
             if not is_static(cut.size) or reach > cut.size:
                 padded.append(cut.dim)
         return sorted(set(padded))

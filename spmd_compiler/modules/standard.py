@@ -8,6 +8,7 @@ from torch.distributed.tensor import Placement, Shard
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.modules.names import names_by_tensor
+from spmd_compiler.modules.pipeline import pipeline_placements
 
 # The two halves of Megatron's pairs of layers, as Hugging Face models call them. Used where `tp_plan` is silent.
 _COLUMNS = re.compile(
@@ -21,11 +22,22 @@ _ROWS = re.compile(
 
 
 def standard_rules(
-    module: nn.Module, *, fully_sharded: str | None = None, tensor_parallel: str | None = None
+    module: nn.Module,
+    *,
+    fully_sharded: str | None = None,
+    tensor_parallel: str | None = None,
+    pipeline: str | None = None,
+    schedule: str | None = None,
 ) -> dict[str, dict[str, Placement]]:
-    """Rules for `distribute`. Each keyword names the mesh dimension that has that job; both give a 2-D layout."""
-    if fully_sharded == tensor_parallel:
-        raise SpmdError("name a mesh dimension for fully_sharded or tensor_parallel, or a different one for each")
+    """Rules for `distribute`. The first three keywords each name the mesh dimension that has that job."""
+    named = [axis for axis in (fully_sharded, tensor_parallel, pipeline) if axis]
+    if not named or len(set(named)) < len(named):
+        raise SpmdError(
+            "name a mesh dimension for fully_sharded, tensor_parallel or pipeline, a different one for each"
+        )
+    if schedule and not pipeline:
+        raise SpmdError("a schedule is for a pipeline; name its mesh dimension too")
+    stages = pipeline_placements(module, schedule) if pipeline else {}
     rules, dims = {}, parallel_dims(module) if tensor_parallel else {}
     if tensor_parallel and not dims:
         raise SpmdError(f"{type(module).__name__} has no tp_plan and no layer of a known name; write rules or use plan")
@@ -33,6 +45,7 @@ def standard_rules(
         sharded = next((dim for dim in range(x.ndim) if dim != dims.get(name) and x.shape[dim] > 1), None)
         pairs = ((fully_sharded, sharded), (tensor_parallel, dims.get(name)))
         rules[name] = {axis: Shard(dim) for axis, dim in pairs if axis and dim is not None}
+        rules[name] |= {pipeline: stages[name]} if pipeline else {}
     return rules
 
 

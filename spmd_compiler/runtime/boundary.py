@@ -14,6 +14,7 @@ from spmd_compiler.local import shards
 from spmd_compiler.runtime.executable import Form
 from spmd_compiler.sharding.mesh import Mesh, Placed, gathered, redistributed
 from spmd_compiler.sharding.shards import padded_shape, shard_shape
+from spmd_compiler.sharding.stages import is_elsewhere
 from spmd_compiler.sharding.strides import Order, dense, dense_strides
 
 new_dtensor = torch.Tensor._dtensor__new__
@@ -28,7 +29,9 @@ class Boundary:
         self.placed, self.regular = (Placed(mesh.parts[form.mesh], each) for each in (form.placements, form.regular))
         self.dtype, self.order, self.shape = form.dtype, form.order, form.shape
         self.static = form.shape is not None
-        self.is_regular = form.placements == form.regular
+        self.is_absent = is_elsewhere(self.placed.mesh)
+        self.is_regular = form.placements == form.regular or self.is_absent
+        self.regular = self.placed if self.is_absent else self.regular
         self.is_fixed = self.static and self.is_regular  # its local tensor is the graph's
         self.spec = functools.lru_cache(maxsize=64)(self._spec)
         self.shard_shape = functools.lru_cache(maxsize=64)(lambda shape: tuple(shard_shape(shape, self.regular)))
@@ -46,7 +49,7 @@ class Boundary:
         return dense(shards.pad(local, shape), self.order) if x.numel() else local.new_empty(shape)
 
     def wrap(self, local: Tensor, shape: tuple[int, ...]) -> DTensor:
-        if not self.static and local.shape != self.shard_shape(shape):
+        if not (self.static or self.is_absent) and local.shape != self.shard_shape(shape):
             local = dense(shards.trim(local, self.shard_shape(shape)), self.order)
         result = new_dtensor(DTensor, local, self.spec(shape), requires_grad=False)
         return result if self.is_regular else _redistributed(result, self.placed)

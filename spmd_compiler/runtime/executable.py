@@ -12,6 +12,7 @@ from spmd_compiler.ir.program import Agreement, copied
 from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.runtime import polling
 from spmd_compiler.sharding.mesh import Mesh, axis_name
+from spmd_compiler.sharding.sizes import Shape
 from spmd_compiler.sharding.strides import Order
 
 SLIGHT = "spmd_slight"  # in the meta of a piece that is run as it is, without Inductor
@@ -55,10 +56,53 @@ class Receive(NamedTuple):
     """Waits, and gives the parts of all parcels."""
 
 
+class Nested(NamedTuple):
+    """Runs a section, whose pieces are numbered from `first` on."""
+
+    first: int
+    driver: Driver | None
+
+
+class Blank(NamedTuple):
+    """Makes a dense tensor. It reads the values of the symbols."""
+
+    symbols: tuple[Any, ...]
+    shape: Shape
+    order: Order
+    dtype: torch.dtype
+    device: torch.device
+    fill: Any  # None: anything
+
+
+class Stack(NamedTuple):
+    """Stacks what it reads."""
+
+
+class Post(NamedTuple):
+    """Starts to send the first tensors that it reads, and to receive the others. Its result is what `Finish` takes."""
+
+    group: str
+    receivers: list[int]
+    senders: list[int]
+
+
+class Finish(NamedTuple):
+    """Waits for messages."""
+
+
+class Meet(NamedTuple):
+    """Waits for the hosts of a group."""
+
+    group: str
+
+
+type Action = int | Send | Receive | Nested | Blank | Stack | Post | Finish | Meet  # a number names a piece
+
+
 class Call(NamedTuple):
     """A step of the driver. Values are numbered as they are made, after the arguments."""
 
-    action: int | Send | Receive  # a number names a piece
+    action: Action
     reads: list[int]
 
 

@@ -13,8 +13,12 @@ from spmd_compiler.sharding.mesh import Mesh
 
 
 def host_groups(mesh: Mesh) -> list[Any]:
-    """One for each axis that has peers. The fake process group has none."""
-    return [_host_group(group) for group in mesh.groups if group.size() > 1 and dist.get_backend(group) != "fake"]
+    return host_groups_of(mesh.groups)
+
+
+def host_groups_of(groups: list[dist.ProcessGroup]) -> list[Any]:
+    """One for each that has peers. The fake process group has none."""
+    return [_host_group(group) for group in groups if group.size() > 1 and dist.get_backend(group) != "fake"]
 
 
 def total(groups: list[Any], number: int) -> int:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.sharding.layout import SUM, Cut, Layout, Pending, Ranks, State, chunk_cut, is_valid, with_state
+from spmd_compiler.sharding.routes import Step, route
 from spmd_compiler.sharding.sizes import Shape, divides
+from spmd_compiler.sharding.stages import Pipeline, stage_of, whole_mesh
 
 type LayoutArgument = Placement | Sequence[Placement] | Mapping[str, Placement]
 
@@ -75,8 +78,15 @@ def redistributed(x: DTensor, placed: Placed) -> DTensor:
 
 
 def gathered(x: DTensor) -> torch.Tensor:
+    """All ranks call this, also those of other stages."""
+    stage = stage_of(x.device_mesh)
     with disable_redistribute_transform_optimization():
-        return x.full_tensor()
+        whole = x.full_tensor() if not stage or stage.is_here else x._local_tensor.new_empty(x.shape)
+    if stage and whole.numel():
+        axes, axis, whole = Mesh(stage.whole), stage.pipeline.axis, whole.contiguous()
+        source = axes.group_ranks(axis)[stage.position]
+        dist.broadcast(whole.detach().view(-1).view(torch.uint8), group=axes.groups[axis], group_src=source)
+    return whole
 
 
 def constrain(x: torch.Tensor, layout: LayoutArgument) -> torch.Tensor:
@@ -113,13 +123,52 @@ class Mesh:
         self.has_this_rank = coordinate is not None
         self.coordinate: tuple[int, ...] = tuple(coordinate or [0] * device_mesh.ndim)
         self.parts = [device_mesh]  # it, and the slices of it that inputs and results are on
+        self.pipeline: Pipeline | None = None
+        self.time: int | None = None  # a last axis, along which the micro-batches take turns
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={ranks}" for name, ranks in zip(self.names, self.ranks, strict=True))
 
+    def in_turns(self, count: int) -> Mesh:
+        mesh = copy.copy(self)
+        mesh.ranks, mesh.names, mesh.coordinate = (*self.ranks, count), (*self.names, "micro"), (*self.coordinate, 0)
+        mesh.time = len(self.ranks)
+        return mesh
+
+    def at(self, coordinate: tuple[Any, ...]) -> Self:
+        mesh = copy.copy(self)
+        mesh.coordinate = coordinate
+        return mesh
+
+    @property
+    def solved_axes(self) -> list[int]:
+        """Along the others, passes of their own divide the work."""
+        others = (self.time, self.pipeline and self.pipeline.axis)
+        return [axis for axis, ranks in enumerate(self.ranks) if ranks > 1 and axis not in others]
+
+    def route(self, shape: Shape, source: Layout, target: Layout) -> tuple[Step, ...]:
+        """No turn communicates along a pipeline. A sum over the turns comes late, so that it can be put anywhere."""
+        if self.time is None:
+            return route(shape, source, target)
+        first, last = (with_state(x, self.pipeline.axis, None) if self.pipeline else x for x in (source, target))
+        stops, held = [source, first], source[self.time]
+        if held not in (None, target[self.time]):
+            terms = with_state(last, self.time, held)
+            stops.append(terms if isinstance(held, Pending) and is_valid(terms) else first)
+            stops.append(with_state(stops[-1], self.time, None))
+        stops = [source, target] if first == last else [*stops, last, target]
+        return tuple(step for pair in itertools.pairwise(stops) for step in route(shape, *pair))
+
     @staticmethod
     def covering(meshes: Iterable[DeviceMesh]) -> Mesh:
         """The smallest mesh of which each of `meshes` is a slice, with or without some dimensions flattened."""
+        meshes = list(meshes)
+        if stages := list(filter(None, map(stage_of, meshes))):
+            mesh = Mesh.covering(map(whole_mesh, meshes))
+            if {(stage.whole, stage.pipeline) for stage in stages} != {(mesh.device_mesh, stages[0].pipeline)}:
+                raise SpmdError("the pipelines of one graph must have the same mesh and the same schedule")
+            mesh.pipeline = stages[0].pipeline
+            return mesh
         distinct = sorted(dict.fromkeys(meshes), key=lambda mesh: -mesh.ndim)
         for candidate in (*distinct, *(mesh._get_root_mesh() for mesh in distinct)):
             found = [_axes_within(candidate, mesh) for mesh in distinct]
@@ -146,11 +195,11 @@ class Mesh:
 
     def span(self, axis: int) -> int:
         """Over how many consecutive ranks a group of `axis` reaches. The same on every rank."""
-        return int(np.ptp(_rank_array(self.device_mesh), axis=axis).max()) + 1
+        return 1 if axis == self.time else int(np.ptp(_rank_array(self.device_mesh), axis=axis).max()) + 1
 
     def axes_of(self, mesh: DeviceMesh) -> list[tuple[int, ...]]:
         """For each dimension of `mesh`, the axis that it is, or the axes that it flattens."""
-        axes = _axes_within(self.device_mesh, mesh)
+        axes = _axes_within(self.device_mesh, whole_mesh(mesh))
         assert axes is not None
         return axes
 
@@ -254,11 +303,6 @@ class SimulatedMesh(Mesh):
 
     def group_ranks(self, axis: int) -> list[int]:
         return list(range(self.ranks[axis]))
-
-    def at(self, coordinate: tuple[int, ...]) -> SimulatedMesh:
-        mesh = copy.copy(self)
-        mesh.coordinate = coordinate
-        return mesh
 
     @property
     def coordinates(self) -> list[tuple[int, ...]]:

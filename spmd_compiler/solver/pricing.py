@@ -17,7 +17,6 @@ from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import awaited_by, batch_axes_of, free_of, weight_gradients
 from spmd_compiler.rules.factoring import Strategy
 from spmd_compiler.sharding.layout import Cut, Layout, cuts
-from spmd_compiler.sharding.routes import route
 from spmd_compiler.sharding.sizes import TensorType
 from spmd_compiler.solver.elimination import Problem
 from spmd_compiler.solver.ties import leaders_of
@@ -107,7 +106,8 @@ class Pricing:
                         Choice(strategy, layout)
                         for strategy in strategies[vertex]
                         if any(
-                            step.move.communicates for step in route(value.tensor.shape, strategy.results[0], layout)
+                            step.move.communicates and step.axis != self.cost.mesh.time
+                            for step in self.cost.mesh.route(value.tensor.shape, strategy.results[0], layout)
                         )
                     ]
         return choices
@@ -117,7 +117,12 @@ class Pricing:
         count = Notes(value.producer.node).repeats
         if reader.node.op != "output":
             count = min(count, Notes(reader.node).repeats)
+        count *= min(self._turns(value.producer), self._turns(reader))
         return count * (MOVED_RESULT if reader.freedom else 1) * (LAST_RESORT if value in self.immovable else 1)
+
+    def _turns(self, vertex: Vertex) -> int:
+        option = Notes(vertex.node).in_time
+        return self.cost.ranks[-1] if option and option.cut else 1
 
     def _own_costs(self, vertex: Vertex, choices: list[Choice]) -> list[float]:
         if vertex.freedom:
@@ -127,7 +132,7 @@ class Pricing:
         saved = [x for x in vertex.outputs if x and x in self.saved and vertex.node.op == "call_function" and not view]
         for strategy, shared in choices:
             kept = sum(self.cost.local_bytes(value.tensor, strategy.results[value.index]) for value in saved)
-            costs.append(count * (self._time(strategy, view) + self.memory_price * kept))
+            costs.append(count * (self._turns(vertex) * self._time(strategy, view) + self.memory_price * kept))
             if shared and (value := vertex.outputs[0]):
                 once = self.cost.reshard_time(value.tensor, strategy.results[0], shared, self._bucketed(value))
                 costs[-1] += once * max(self.weight(value, reader) for reader, _ in value.readers)

@@ -33,7 +33,7 @@ def _kind(vertex: Vertex) -> Hashable:
     if is_getitem(vertex.node) and sources:  # it has no choice but its source's
         return vertex.strategy.factoring, vertex.node.args[1], _kind(sources[0])
     pinned = [source.strategy.options for source in sources if source.node.op == "placeholder"]
-    return vertex.strategy.factoring or (vertex.node.target, vertex.strategy.options), *pinned
+    return vertex.strategy.factoring or vertex.node.target, vertex.strategy.options, *pinned
 
 
 def _repeats(ops: list[Vertex], items: list[int], start: int, stop: int) -> Iterator[tuple[Vertex, Vertex]]:

@@ -70,6 +70,8 @@ def build_vertices(program: Program) -> list[Vertex]:
         if strategy is None and (factoring := factorings.of(node, [value.tensor for value in inputs], made)):
             strategy = Strategy(factoring, (factoring.whole,) * axes)
         strategy = strategy or Strategy.fixed([everywhere] * len(inputs), [everywhere] * len(made), axes)
+        if option := Notes(node).in_time:
+            strategy = Strategy(strategy.factoring, (*strategy.options[:-1], option))
         vertex = by_node[node] = add(Vertex(node, inputs, strategy))
         vertex.outputs = [tensor and Value(tensor, vertex, index) for index, tensor in enumerate(made)]
 
@@ -116,7 +118,7 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
         shards = mesh.layout_of_shards(ops.placed_at(node.args[2]), program.type_of(node).shape)
         return Strategy.fixed([everywhere], [shards], axes)
     if Notes(node).distributed and is_random(node):  # ranks may be seeded differently
-        first = tuple(FIRST if ranks > 1 else None for ranks in mesh.ranks)
+        first = tuple(FIRST if ranks > 1 and axis != mesh.time else None for axis, ranks in enumerate(mesh.ranks))
         return Strategy.fixed([everywhere] * count, [first] * len(made), axes)
     return None
 

@@ -1,0 +1,126 @@
+"""Puts runs of layers on the stages of a pipeline, balanced by their work."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate
+
+from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.options import suggestion
+from spmd_compiler.sharding.layout import with_state
+from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.schedules import SCHEDULES, Schedule
+from spmd_compiler.sharding.stages import Pipeline, Stage
+
+LOOKUP = 0.05  # the work for an element of an embedding, which is only updated, against that for one of a matrix
+HEAD = 1.15  # likewise for the last matrix, which the loss follows
+
+
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """What a pipeline does not divide: each layer, and what comes before, between and after the layers."""
+
+    work: tuple[float, ...]
+    schedule: str | None = None
+    stages: tuple[int, ...] | None = None  # for each unit, if a plan has fixed them
+
+    def on(self, ranks: int) -> tuple[Schedule, tuple[int, ...]]:
+        if len(self.work) < ranks:
+            raise SpmdError(
+                f"a pipeline of {ranks} ranks needs as many layers, and the model has {len(self.work)} parts"
+            )
+        schedule = Schedule(self.schedule or ("zero-bubble-v" if len(self.work) >= 2 * ranks else "zero-bubble"), ranks)
+        return schedule, self.stages or balanced(self.work, schedule)
+
+
+class InPipeline(Placement):
+    """In a rule: the parameter belongs to this unit. Which stage that is depends on the size of the mesh."""
+
+    def __init__(self, units: Units, unit: int) -> None:
+        super().__init__()
+        self.units, self.unit = units, unit
+
+    def __repr__(self) -> str:
+        return f"InPipeline(part {self.unit + 1} of {len(self.units.work)})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InPipeline) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.units, self.unit))
+
+    def __reduce__(self) -> tuple:
+        return InPipeline, (self.units, self.unit)
+
+
+def placed_by(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Placed:
+    """On its stage's mesh, if one of the placements names a pipeline."""
+    for axis, placement in enumerate(placements):
+        if isinstance(placement, InPipeline):
+            schedule, stages = placement.units.on(mesh.size(axis))
+            stage = Stage(mesh, Pipeline(axis, schedule), stages[placement.unit])
+            return Placed(stage.mesh if mesh.size(axis) > 1 else mesh, with_state(placements, axis, Replicate()))
+    return Placed(mesh, placements)
+
+
+def pipeline_placements(module: nn.Module, schedule: str | None) -> dict[str, InPipeline]:
+    """By each parameter's first name. A tied one belongs to its first unit, and is work for all that use it."""
+    if schedule not in (None, *SCHEDULES):
+        raise SpmdError(f"there is no schedule {schedule!r}{suggestion(str(schedule), list(SCHEDULES), cutoff=0)}")
+    members = units_of(module)
+    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+
+    def work(name: str) -> float:
+        x, owner = module.get_parameter(name), module.get_submodule(name.rpartition(".")[0])
+        is_experts = chosen and x.ndim == 3 and "experts" in name
+        return x.numel() * (LOOKUP if isinstance(owner, nn.Embedding) else chosen / len(x) if is_experts else 1)
+
+    totals = [sum(map(work, names)) for names in members]
+    units = Units((*totals[:-1], HEAD * totals[-1]), schedule)
+    unit_of = {name: unit for unit, names in enumerate(members) for name in names}
+    return {name: InPipeline(units, unit_of[name]) for name, _ in module.named_parameters()}
+
+
+def units_of(module: nn.Module) -> list[list[str]]:
+    """The names of their parameters. The layers are the members of the outermost lists, in the order of the module."""
+    lists = (nn.ModuleList, nn.Sequential)
+
+    def unit(name: str) -> str | None:
+        path = name.split(".")
+        for depth in range(len(path) - 1):
+            if isinstance(module.get_submodule(".".join(path[:depth])), lists):
+                return ".".join(path[: depth + 1])
+        return None
+
+    def is_early(name: str) -> bool:
+        return not unit(name) and isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+
+    names = sorted((name for name, _ in module.named_parameters(remove_duplicate=False)), key=lambda x: not is_early(x))
+    return [list(each) for _, each in itertools.groupby(names, unit)]
+
+
+@functools.lru_cache(maxsize=64)
+def balanced(work: Sequence[float], schedule: Schedule) -> tuple[int, ...]:
+    """The stage of each unit. From equal shares, a boundary moves while that relieves the busiest ranks."""
+    done, count = [0.0, *itertools.accumulate(work)], schedule.stages
+    starts = [min(range(len(done)), key=lambda at: abs(done[at] - done[-1] * stage / count)) for stage in range(count)]
+
+    def burden(starts: list[int]) -> tuple[list[float], float]:
+        by_stage = [done[stop] - done[start] for start, stop in itertools.pairwise([*starts, len(work)])]
+        by_rank = [sum(x for s, x in enumerate(by_stage) if schedule.rank_of(s) == r) for r in range(schedule.ranks)]
+        return sorted(by_rank, reverse=True), sum(x * x for x in by_stage)
+
+    def neighbours() -> list[list[int]]:
+        spans = itertools.combinations_with_replacement(range(1, count), 2)
+        moved = [[at + by * (low <= s <= high) for s, at in enumerate(starts)] for low, high in spans for by in (-1, 1)]
+        return [each for each in moved if all(a < b for a, b in itertools.pairwise([*each, len(work)]))]
+
+    for stage in range(1, count):  # no stage is empty, if there are units enough
+        starts[stage] = min(max(starts[stage], starts[stage - 1] + 1), max(len(work) - count + stage, stage))
+    while burden_falls := [each for each in neighbours() if burden(each) < burden(starts)]:
+        starts = min(burden_falls, key=burden)
+    return tuple(sum(start <= unit for start in starts) - 1 for unit in range(len(work)))
