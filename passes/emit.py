@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from spmd_compiler.cost.memory import local_bytes
 from spmd_compiler.ir.likeness import Likeness
-from spmd_compiler.ir.nodes import by_piece, depart, is_random, is_view, operands, start_bucket, travels, waits_of
+from spmd_compiler.ir.nodes import (
+    by_piece,
+    depart,
+    is_random,
+    is_tensor,
+    is_view,
+    operands,
+    start_bucket,
+    travels,
+    waits_of,
+)
 from spmd_compiler.ir.notes import Notes, bucket_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.local.envelope import Envelope
@@ -21,8 +32,9 @@ from spmd_compiler.passes.lower import READ_STORAGE, TracedLowering
 from spmd_compiler.passes.pieces import is_remade
 from spmd_compiler.passes.signature import examples_of, is_strided, result_of, signature_of, unshared
 from spmd_compiler.runtime.executable import SLIGHT, Call, Driver, Executable, Receive, Send, Signature
+from spmd_compiler.sharding.layout import local_shape
 from spmd_compiler.sharding.routes import Move
-from spmd_compiler.sharding.strides import dense, order_of
+from spmd_compiler.sharding.strides import Order, dense, dense_strides, order_of
 
 MOST_SLIGHT_OPS = 12
 LARGEST_SLIGHT = 1 << 14  # bytes
@@ -190,11 +202,26 @@ class _Emitter:
         return (
             tuple((node.op, likeness.of_value(node)) for node in piece.inputs),
             tuple(_metadata(self.fakes[slot]) for slot in self._slots_of(piece.inputs)),
+            self._routings([*piece.inputs, *piece.nodes]),
             tuple(map(line, piece.nodes)),
             tuple(map(number.__getitem__, piece.handed_on)),
             tuple(map(transfer, piece.waits)),
             tuple((number[self.outputs[index]], self.signature.results.get(index)) for index in piece.results),
         )
+
+    def _routings(self, nodes: list[fx.Node]) -> tuple[int, ...]:
+        """Which of the values have the same number of dispatched tokens."""
+        routed, first = self.program.symbols.routed, dict[Any, int]()
+        shapes = (self.program.type_of(node).shape for node in nodes if routed and is_tensor(node))
+        return tuple(first.setdefault(size, len(first)) for shape in shapes for size in shape if size in routed)
+
+    def _example(self, node: fx.Node, slot: int) -> Any:
+        """A piece that another layer has had first gives fakes with that layer's number of dispatched tokens."""
+        program, x = self.program, self.fakes[slot]
+        if not is_tensor(node) or program.symbols.routed.keys().isdisjoint(shape := program.type_of(node).shape):
+            return _fresh(x)
+        sizes = list(map(program.symint, local_shape(shape, program.layout_of(node), program.mesh.ranks)))
+        return x.new_empty_strided(sizes, dense_strides(sizes, _order(program, x)))
 
     def _lower(self, piece: _Boundary) -> _Lowered:
         program, own = self.program, set(piece.nodes)
@@ -214,6 +241,8 @@ class _Emitter:
                 program, values, arguments, *(arguments[len(self.sizes) - 1] for _ in _turn(program))
             )
             lowering.env |= {node: x for node, x in values.items() if node not in own}
+            for node in [each for each in values if each not in own and program.symbols.routed]:
+                lowering.learn_sizes(node, node.meta.get("val"), values[node])
             lowering.run_nodes([*(node for node in piece.inputs if node.op == "placeholder"), *piece.nodes])
 
             buffers = unshared([_compact(program, lowering.env[node]) for node in piece.handed_on], arguments)
@@ -227,7 +256,8 @@ class _Emitter:
             return list(itertools.chain.from_iterable(lowered.values))
 
         with program.fake_mode:
-            examples = [_fresh(self.fakes[slot]) for slot in [*self.sizes, *self._slots_of(piece.inputs)]]
+            examples = [_fresh(self.fakes[slot]) for slot in self.sizes]
+            examples += [self._example(node, slot) for node in piece.inputs for slot in self._slots_of([node])]
         self.modules.append(_traced(program, run, examples))
         self.modules[-1].meta[SLIGHT] = is_slight
         return lowered
@@ -254,7 +284,7 @@ def _part(x: Any) -> Any:
 
 
 def _metadata(x: Any) -> Hashable:
-    return str(_part(x))
+    return re.sub(r"\bu\d+\b", "u", str(_part(x)))
 
 
 def _fresh(x: Any) -> Any:
@@ -268,4 +298,8 @@ def _is_size(node: fx.Node) -> bool:
 
 
 def _compact(program: Program, x: Tensor) -> Tensor:
-    return dense(x.resolve_conj(), order_of(x, lambda size: program.symbols.estimate(program.symbols.size(size))))
+    return dense(x.resolve_conj(), _order(program, x))
+
+
+def _order(program: Program, x: Tensor) -> Order:
+    return order_of(x, lambda size: program.symbols.estimate(program.symbols.size(size)))

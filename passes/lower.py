@@ -1,5 +1,6 @@
 """What each node of a scheduled graph does on one rank: ops on local shapes, and functional collectives."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ from spmd_compiler.ir.nodes import (
 )
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
 from spmd_compiler.ir.program import Program
-from spmd_compiler.local import collectives, shards
+from spmd_compiler.local import collectives, dispatch, shards
 from spmd_compiler.local.envelope import Parcel
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
@@ -61,7 +62,7 @@ READ_STORAGE = {
     )
 }
 # They have no kernel, only their rule's local form.
-_ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks, ops.stack, ops.unstack}
+_ONLY_LOCAL = {ops.random, ops.suffix_sum, ops.grouped_in_blocks, ops.stack, ops.unstack, ops.at_experts, ops.rows_like}
 
 
 class Lowering(fx.Interpreter):
@@ -101,10 +102,10 @@ class Lowering(fx.Interpreter):
         self.node = node
         result = self._unpack(node, self.arguments[node]) if travels(node) else super().run_node(node)
         for value, local in zip(results(node), result if isinstance(result, tuple | list) else [result], strict=False):
-            self._learn_sizes(node, value, local)
+            self.learn_sizes(node, value, local)
         return result
 
-    def _learn_sizes(self, node: fx.Node, value: Any, local: Any) -> None:
+    def learn_sizes(self, node: fx.Node, value: Any, local: Any) -> None:
         """Data-dependent sizes become known as the ops that find them run. Their dims are never cut."""
         if isinstance(value, torch.SymInt) and isinstance(value.node.expr, sympy.Symbol):
             self.sizes.setdefault(value.node.expr, local)
@@ -128,6 +129,11 @@ class Lowering(fx.Interpreter):
 
     def call_function(self, target: Any, args: tuple, kwargs: dict) -> Any:
         node = self.node
+        if target is start_bucket and len(args) > 1:
+            waits = [dispatch.start(x, *route, bucket_of(node).channel.axis) for x, route in zip(*args, strict=True)]
+            return lambda index: waits[index]()
+        if target is ops.routes:
+            return self._routes(*args)
         if target is start_bucket:
             return self._start(node, args[0])
         if target is wait_for:
@@ -177,6 +183,13 @@ class Lowering(fx.Interpreter):
             return shards.in_storage(x, self.program.storage_of(operand), self.evaluate)
         expanded = any(isinstance(stride, int) and stride == 0 for stride in x.stride())
         return x if expanded or x.layout is not torch.strided else dense(x, self.program.order_of(operand))
+
+    def _routes(self, ends: Tensor, axes: list[int], axis: int) -> tuple[Tensor, ...]:
+        def index(others: list[int]) -> int:
+            return functools.reduce(lambda at, a: at * self.mesh.ranks[a] + self.mesh.coordinate[a], others, 0)
+
+        place = [index([a for a in axes if a < axis]), index([axis]), index([a for a in axes if a > axis])]
+        return tuple(x[None] for x in dispatch.local_routes(ends.squeeze(3), place))
 
     def _step(self, node: fx.Node, step: Step) -> LocalStep:
         return LocalStep(step, self.tile(node, step.source), self.program.order_of(node))

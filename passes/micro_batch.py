@@ -12,16 +12,16 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from spmd_compiler.ir.nodes import is_backward, is_getitem, is_view
+from spmd_compiler.ir.nodes import is_backward, is_getitem, is_view, operands, results
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.rewriting import descendants
 from spmd_compiler.ir.roles import batch_axes_of, free_of, write_to
-from spmd_compiler.rules.factoring import Option
+from spmd_compiler.rules.factoring import LabelCut, Option
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import SUM, Cut, State, is_valid, make_cut
 from spmd_compiler.sharding.sizes import chunk, is_static
-from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
+from spmd_compiler.solver.vertices import Factorings, Value, Vertex, build_vertices
 
 MOST_PASSES = 16  # each repeats the work before it, and is compiled by itself
 
@@ -52,6 +52,29 @@ def micro_batch(program: Program) -> None:
         program.mesh = program.memo(type(program.mesh).in_turns, program.mesh, turns)
         for vertex, option in options.items():
             Notes(vertex.node).in_time = option
+
+
+def follow_in_time(program: Program, nodes: list[fx.Node]) -> None:
+    """For nodes that a later pass has put in the place of others: they are cut as their operands are."""
+    if program.mesh.time is None:
+        return
+    turns, factorings = program.mesh.ranks[-1], Factorings(program)
+
+    def state(node: fx.Node, index: int = 0) -> State:
+        return option.results[index] if (option := Notes(node).in_time) else None
+
+    for node in nodes:
+        held = (state(*node.args),) if is_getitem(node) else tuple(map(state, operands(node)))
+        slot, cut = next(((slot, x) for slot, x in enumerate(held) if isinstance(x, Cut)), (0, None))
+        made = [program.symbols.type_of(x) if isinstance(x, torch.Tensor) else None for x in results(node)]
+        if is_getitem(node) and any(held):
+            Notes(node).in_time = Option(None, held, held)
+        elif cut and node.target in (ops.routes, ops.send_rows):
+            by_block = Cut(0, math.prod(program.mesh.ranks[axis] for axis in node.args[-2]), turns)
+            wanted = (Cut(3, 1, turns),) if node.target is ops.routes else (by_block,) * len(held)
+            Notes(node).in_time = Option(LabelCut("turn"), wanted, (by_block,) * len(made))
+        elif cut and (factoring := factorings.of(node, list(map(program.type_of, operands(node))), made)):
+            Notes(node).in_time = factoring.option_through(slot, cut, turns)
 
 
 def _entries(program: Program, vertices: list[Vertex], light: set[fx.Node]) -> Iterator[Value]:

@@ -92,6 +92,7 @@ def form_pieces(program: Program, blocks: list[list[fx.Node]], roles: Roles) -> 
 class _Former:
     def __init__(self, program: Program, blocks: list[list[fx.Node]], roles: Roles) -> None:
         self.graph, self.last = program.graph, Piece(len(blocks), WRITING)
+        self.routed = program.symbols.routed.keys()  # these sizes can be read off the buffers that have them
         urgent, ahead = roles.urgent, roles.prefetchable
         block_of = {node: block for block, nodes in enumerate(blocks) for node in nodes}
 
@@ -104,7 +105,7 @@ class _Former:
             node
             for node in filter(communicates, block_of)
             if node in ahead or node not in urgent or not is_finished_in_its_block(node)
-            if is_static(*program.type_of(node).shape)
+            if is_static(*program.type_of(node).shape) and node.target is not ops.send_rows
         }
         packed = awaited_by(self.graph, (ahead & self.travelling).__contains__)
         self.piece: dict[fx.Node, Piece] = {}  # in an order in which they can run
@@ -124,7 +125,7 @@ class _Former:
     def stays_inside(self, node: fx.Node) -> bool:
         """Whether it is a buffer of a known size, or else is read only in its own piece."""
         value = node.meta.get("val")
-        is_buffer = is_tensor(node) and value.layout is torch.strided and not free_unbacked_symbols(value)
+        is_buffer = is_tensor(node) and value.layout is torch.strided and self.routed >= {*free_unbacked_symbols(value)}
         if is_buffer and not (is_user_collective(node) and "wait" not in node.target.name()):
             return True
         return all(self.piece.get(reader) == self.piece[node] for reader in readers_of(node))

@@ -11,7 +11,7 @@ from spmd_compiler.ir.notes import Notes, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Layout, Pending
-from spmd_compiler.sharding.routes import Step
+from spmd_compiler.sharding.routes import Move, Step
 
 _INHERITED = ("stack_trace", "nn_module_stack", "recompute", "ac_graph_id", "partitioner_tag", "autograd_backward")
 
@@ -52,6 +52,8 @@ def reshard(program: Program) -> None:
         pairs = list(zip(operands(reader), strategy_of(reader).operands, strict=True))
         if any(layout != program.layout_of(operand) for operand, layout in pairs):
             replace_operands(reader, [in_layout(operand, layout, reader) for operand, layout in pairs])
+    for node in program.graph.find_nodes(op="call_function", target=ops.send_rows):
+        Notes(node).step = Step(Move.DISPATCH, node.args[-1], program.layout_of(node), program.layout_of(node))
 
 
 def _after(node: fx.Node) -> fx.Node:

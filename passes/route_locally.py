@@ -15,6 +15,7 @@ from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.rewriting import insert_traced
 from spmd_compiler.ir.roles import batch_axes_of
+from spmd_compiler.passes.dispatch import expert_axes
 from spmd_compiler.rules.experts import GROUPED
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.sizes import Size, divides, quotient
@@ -31,6 +32,7 @@ def route_locally(program: Program) -> None:
     found = [node for op in _SORTS for node in program.graph.find_nodes(op="call_function", target=op)]
     sorts = {node for node in found if Notes(node).distributed and node.args[0].meta["val"].ndim == 1}
     blocks = math.prod(program.mesh.ranks[axis] for axis in batch_axes_of(program)) if sorts else 1
+    blocks *= program.options.micro_batches if sorts else 1
     if blocks == 1:
         return
     position = {vertex: index for index, vertex in enumerate(build_vertices(program))}
@@ -50,31 +52,36 @@ class _Routing:
         self.length = keys.tensor.shape[0]
         self.sorted: dict[Value, int] = {keys: 0}  # with the dim that is in sorted order
         self.places: dict[Value, Size] = {places: self.length}  # indices into a dim of this size, in sorted order
+        self.inverses: set[Value] = set()  # of the places, as `argsort` gives them
+        self.sorts = [self.sort]
         self.moves: list[fx.Node] = []  # into the sorted order, and back
         self.products: list[Vertex] = []
 
     def keeps_its_order_to_itself(self, position: dict[Vertex, int]) -> bool:
         """Visits, in the graph's order, only the readers of what is sorted."""
-        if self.sort.kwargs.get("descending") or any(flag is True for flag in self.sort.args[1:]):
+        if not _ascends(self.sort):
             return False
         waiting = {reader for value in (*self.sorted, *self.places) for reader, _ in value.readers}
         while waiting:
             waiting.remove(vertex := min(waiting, key=position.__getitem__))
             follow = self._follow_places if any(x in self.places for x in vertex.inputs) else self._follow_rows
-            if not follow(vertex):
+            if not (follow if self.inverses.isdisjoint(vertex.inputs) else self._follow_inverse)(vertex):
                 return False
-            made = [x for x in vertex.outputs if x and (x in self.sorted or x in self.places)]
+            made = [x for x in vertex.outputs if x and (x in self.sorted or x in self.places or x in self.inverses)]
             waiting.update(reader for value in made for reader, _ in value.readers)
         return bool(self.products) and all(divides(self.blocks, size) for size in self.places.values())
 
     def pays(self) -> bool:
-        """With few tokens, it is cheaper to bring them to the experts than to bring every expert to them."""
+        """With few tokens, it is cheaper to bring them all to the experts, unless they can be dispatched."""
 
         def size(value: Value) -> int:
             return math.prod(map(self.program.symbols.estimate, value.tensor.shape))
 
         tokens = min(size(vertex.inputs[0]) for vertex in self.products)
         experts = max(size(value) for vertex in self.products for value in vertex.inputs if value not in self.sorted)
+        weights = next(x for vertex in self.products for x in vertex.inputs if x.tensor.ndim == 3)
+        if self.program.options.micro_batches > 1 or expert_axes(self.program, weights.producer.node):
+            return True
         return tokens * math.prod(self.program.mesh.ranks) // self.blocks >= experts
 
     def rewrite(self) -> None:
@@ -90,9 +97,8 @@ class _Routing:
         for node in self.moves:
             move = _take if len(node.args) == 2 else functools.partial(_put, _accumulates(node))
             _replace(node, insert_traced(self.program, node, functools.partial(move, self.blocks), *operands(node)))
-        _replace(
-            self.sort, insert_traced(self.program, self.sort, functools.partial(_sort, self.blocks), self.sort.args[0])
-        )
+        for node in self.sorts:
+            _replace(node, insert_traced(self.program, node, functools.partial(_sort, self.blocks), node.args[0]))
 
     def _follow_places(self, vertex: Vertex) -> bool:
         node, (first, *others), result = vertex.node, vertex.inputs, vertex.outputs[0] if vertex.outputs else None
@@ -100,6 +106,10 @@ class _Routing:
             return False
         if is_getitem(node):
             self.places[result] = self.places[first]
+            return True
+        if node.target in _SORTS and self.places[first] == self.length and _ascends(node) and not result.readers:
+            self.sorts.append(node)
+            self.inverses.update(filter(None, vertex.outputs[1:]))
             return True
         if node.target is aten.div.Tensor_mode and node.kwargs["rounding_mode"] == "floor":  # a token goes to k experts
             is_count = type(node.args[1]) is int and node.args[1] > 0
@@ -116,6 +126,22 @@ class _Routing:
         rows = others[1]
         fits = self.sorted.get(rows) == 0 and rows.tensor.shape[1:] == first.tensor.shape[1:]
         return fits and (_accumulates(node) or first.tensor.shape[0] == self.length)
+
+    def _follow_inverse(self, vertex: Vertex) -> bool:
+        """A lookup by it undoes the sort, and the gradient of that sorts again."""
+        node, (first, *others), result = vertex.node, vertex.inputs, vertex.outputs[0] if vertex.outputs else None
+        if result and is_getitem(node):
+            self.inverses.add(result)
+            return True
+        if not result or node.target not in (aten.index.Tensor, aten.index_put.default) or len(node.args[1]) != 1:
+            return False
+        self.moves.append(node)
+        if node.target is aten.index.Tensor:
+            return self.sorted.get(first) == 0
+        self.sorted[result], rows = 0, others[1]
+        is_unsorted = rows not in self.sorted and rows not in self.places and rows not in self.inverses
+        is_blank = first.producer.node.target is aten.full.default
+        return is_unsorted and is_blank and rows.tensor.shape == first.tensor.shape
 
     def _follow_rows(self, vertex: Vertex) -> bool:
         """The op must treat all rows alike. It may also sum over them."""
@@ -156,6 +182,10 @@ class _Routing:
         keys = _before_casts(counts.args[0])
         are_ours = keys is self.sort.args[0] or (is_getitem(keys) and tuple(keys.args) == (self.sort, 0))
         return are_ours and not keys.meta["val"].is_floating_point()
+
+
+def _ascends(sort: fx.Node) -> bool:
+    return not (sort.kwargs.get("descending") or any(flag is True for flag in sort.args[1:]))
 
 
 def _before_casts(node: fx.Node) -> fx.Node:

@@ -69,6 +69,8 @@ def schedule(program: Program) -> None:
 def channel_of(program: Program, node: fx.Node) -> Channel:
     step, tensor, cost = step_of(node), program.type_of(node), cost_model(program)
     ranks = program.mesh.ranks[step.axis]
+    if step.move is Move.DISPATCH:
+        return Channel(step.axis, step.move, tensor.dtype)
     has_native = (
         (step.move is Move.ALL_GATHER or step.source[step.axis] == SUM)
         and tensor.dtype in NATIVE_DTYPES
@@ -247,7 +249,8 @@ class _Scheduler:
         self.open[channel].clear()
         self.last_start[channel] = self.clock[self.reached - 1]
         values = [node.args[0] for node in nodes]
-        start = self.facts.program.graph.create_node("call_function", start_bucket, (values,), name="bucket")
+        routes = [[list(node.args[1:5]) for node in nodes]] if channel.native is Move.DISPATCH else []
+        start = self.facts.program.graph.create_node("call_function", start_bucket, (values, *routes), name="bucket")
         Notes(start).bucket = Bucket(channel, tuple(map(step_of, nodes)))
         Notes(start).piece = None if travels(nodes[0]) else Notes(nodes[0]).piece
         starting = _Task([start], needs=[each for task in members for each in task.needs])

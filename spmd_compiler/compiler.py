@@ -18,6 +18,7 @@ from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.passes.assign_stages import assign_stages
 from spmd_compiler.passes.compare import compare
 from spmd_compiler.passes.defer import defer
+from spmd_compiler.passes.dispatch import dispatch
 from spmd_compiler.passes.divide import divide
 from spmd_compiler.passes.emit import emit
 from spmd_compiler.passes.expand import expand
@@ -50,6 +51,7 @@ PASSES: dict[Pass, verify.Check | None] = {
     randomize: None,
     rematerialize: None,
     micro_batch: None,
+    dispatch: None,
     propagate: verify.layouts_are_chosen,
     reshard: verify.layouts_meet,
     regather: None,

@@ -28,7 +28,15 @@ from spmd_compiler.sharding.stages import stage_of
 PACKAGE = Path(__file__).parents[1]
 
 # Our own targets in Dynamo's graphs. Their code is in the key.
-_OWN_TARGETS = (templates.repeated, kernels.unfused_attention, kernels.unfused_lstm, links.link, links.carry, list)
+_OWN_TARGETS = (
+    templates.repeated,
+    kernels.unfused_attention,
+    kernels.unfused_lstm,
+    kernels.expert_product,
+    links.link,
+    links.carry,
+    list,
+)
 
 log = logging.getLogger(__name__)
 

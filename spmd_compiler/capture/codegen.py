@@ -1,4 +1,4 @@
-"""What Inductor is taught about local graphs: our two ops, and where not to fuse."""
+"""What Inductor is taught about local graphs: our own ops, and where not to fuse."""
 
 import bisect
 import functools
@@ -10,6 +10,7 @@ from torch._inductor import comm_lowering, inductor_prims, ir, lowering
 from torch._inductor.choices import InductorChoices
 
 from spmd_compiler.ir.nodes import is_pointwise, is_tensor
+from spmd_compiler.local.dispatch import exchange_rows
 from spmd_compiler.runtime import polling
 from spmd_compiler.sharding import ops
 
@@ -58,8 +59,8 @@ def _store(x: Any, strides: list[Any]) -> Any:
     return lowering.lowerings[inductor_prims.force_stride_order](x, strides)
 
 
-# As a collective, whose input must stay untouched until the wait.
-lowering.add_layout_constraint(polling.all_to_all_single, lowering.constrain_to_fx_strides)
-lowering.register_lowering(polling.all_to_all_single, type_promotion_kind=None)(
-    functools.partial(comm_lowering._create_out_of_place, polling.all_to_all_single)
-)
+for _op in (polling.all_to_all_single, exchange_rows):  # collectives, whose input must stay untouched until the wait
+    lowering.add_layout_constraint(_op, lowering.constrain_to_fx_strides)
+    lowering.register_lowering(_op, type_promotion_kind=None)(
+        functools.partial(comm_lowering._create_out_of_place, _op)
+    )

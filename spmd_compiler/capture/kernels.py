@@ -20,7 +20,20 @@ def open_kernel(node: fx.Node) -> bool:
         node.target = unfused_attention
     if node.target is torch.lstm:
         node.target = unfused_lstm
-    return node.target in (unfused_attention, unfused_lstm)
+    if str(node.target).startswith("transformers.grouped_mm_fallback") and "backward" not in str(node.target):
+        node.target = expert_product
+    return node.target in (unfused_attention, unfused_lstm, expert_product)
+
+
+def expert_product(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
+    """Hugging Face's stand-in for `grouped_mm` ignores autocast, and makes both gradients in one op."""
+    device_type, dtype = tokens.device.type, tokens.dtype
+    if dtype is torch.float32 and torch.is_autocast_enabled(device_type):
+        tokens, experts = (x.to(torch.get_autocast_dtype(device_type)) for x in (tokens, experts))
+    is_aligned = not any(size * experts.itemsize % 16 for size in experts.shape[1:])
+    if is_aligned and tokens.dtype is not torch.float64:
+        return F.grouped_mm(tokens.contiguous(), experts, offs=offs).to(dtype)
+    return torch.ops.transformers.grouped_mm_fallback(tokens, experts, offs).to(dtype)
 
 
 def pose_as_gpu(module: fx.GraphModule) -> None:

@@ -36,7 +36,7 @@ class CostModel:
                 return held * (ranks - 1)
             case Move.ALL_REDUCE:
                 return 2 * held * (ranks - 1) // ranks
-            case Move.REDUCE_SCATTER | Move.ALL_TO_ALL:
+            case Move.REDUCE_SCATTER | Move.ALL_TO_ALL | Move.DISPATCH:
                 return held * (ranks - 1) // ranks
             case Move.RECUT:
                 source, target = step.source[step.axis], step.target[step.axis]
@@ -58,7 +58,7 @@ class CostModel:
         return self.direct[axis].latency + sent_bytes / self.direct[axis].bandwidth
 
     def wire_time(self, tensor: TensorType, step: Step) -> float:
-        link = (self.direct if step.move in (Move.ALL_TO_ALL, Move.RECUT) else self.links)[step.axis]
+        link = (self.direct if step.move in (Move.ALL_TO_ALL, Move.RECUT, Move.DISPATCH) else self.links)[step.axis]
         return self.sent_bytes(tensor, step) / link.bandwidth
 
     def copy_time(self, tensor: TensorType, step: Step) -> float:

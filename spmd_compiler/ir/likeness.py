@@ -48,6 +48,10 @@ class Likeness:
     def _type(self, value: Any) -> Hashable:
         if isinstance(value, torch.Tensor):
             strides = value.stride() if value.layout is torch.strided else value.layout
+            if self.program.symbols.routed and value.layout is torch.strided:
+                symbols = self.program.symbols
+                sizes = symbols.as_in_first_layer(tuple(map(symbols.size, (*value.shape, *strides))))
+                return str(sizes), value.dtype, value.device
             return str((value.shape, strides)), value.dtype, value.device, value.is_conj()
         return tuple(map(self._type, value)) if isinstance(value, tuple | list) else str(value)
 

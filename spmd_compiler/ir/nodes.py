@@ -91,7 +91,7 @@ def updates_in_place(write: fx.Node) -> bool:
 
 
 def changes_layout(node: fx.Node) -> bool:
-    return node.target is ops.reshard or node.target is wait_for
+    return node.target is ops.reshard or node.target is wait_for or node.target is ops.send_rows
 
 
 def communicates(node: fx.Node) -> bool:
@@ -157,7 +157,7 @@ def absent() -> None:
     """The target of a node for a result that only another stage has."""
 
 
-def start_bucket(values: list[torch.Tensor]) -> None:
+def start_bucket(values: list[torch.Tensor], routes: Sequence[Any] = ()) -> None:
     """The target of a node that starts a collective."""
 
 

@@ -59,7 +59,9 @@ def insert_traced(
     with before.graph.inserting_before(before):
         results = before.graph.graph_copy(traced, copies)
     for node in (copy for original, copy in copies.items() if original.op != "placeholder"):
-        node.meta = context_of(before) | {"val": node.meta["val"]}
+        node.meta = context_of(before) | {
+            key: node.meta[key] for key in ("val", "unbacked_bindings") if key in node.meta
+        }
     return list(results)  # type: ignore[arg-type]
 
 

@@ -6,6 +6,7 @@ from spmd_compiler.rules import (  # noqa: F401
     attention,
     batched,
     convolution,
+    dispatch,
     experts,
     factories,
     flex,

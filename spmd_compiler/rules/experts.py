@@ -28,7 +28,7 @@ _BY_ROWS = "t k, g k n, ends! -> t n"
 def _grouped(formula: str, offsets: TensorType) -> Rule | None:
     """The offsets are the third operand."""
     dims = Rule.parse(formula)
-    tokens_in, tokens_out = _token_dims(dims.operands), _token_dims(dims.results)
+    tokens_in, tokens_out = token_dims(dims.operands), token_dims(dims.results)
 
     def local(site: Site, *args: Any, **kwargs: Any) -> Any:
         operands, ends, coordinate = list(args), args[2], site.mesh.coordinate
@@ -44,7 +44,7 @@ def _grouped(formula: str, offsets: TensorType) -> Rule | None:
         for index, dim in tokens_in.items():
             operands[index] = _rows(operands[index], dim, (rows + first).clamp(max=count - 1))
         result = site.op(*operands, **kwargs)
-        made, foreign = _listed(result), (rows < first) | (rows >= bounds[-1:])
+        made, foreign = listed(result), (rows < first) | (rows >= bounds[-1:])
         for index, dim in tokens_out.items():
             made[index] = _rows(made[index], dim, (rows - first).clamp(min=0)).masked_fill(along(foreign, dim, 2), 0)
         return tuple(made) if isinstance(result, tuple) else made[0]
@@ -55,7 +55,7 @@ def _grouped(formula: str, offsets: TensorType) -> Rule | None:
     return Rule.parse(formula, local=local, density=1 / groups, chunked={"t", "g"}, **_KERNEL)
 
 
-def _token_dims(tensors: Any) -> dict[int, int]:
+def token_dims(tensors: Any) -> dict[int, int]:
     return {index: words.index("t") for index, each in enumerate(tensors) if "t" in (words := each.split())}
 
 
@@ -82,13 +82,13 @@ GROUPED: dict[str, Any] = {
 NAMED_RULES.update(GROUPED)
 
 
-def _listed(results: Any) -> list[Tensor]:
+def listed(results: Any) -> list[Tensor]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
 @torch.library.register_fake(ops.grouped_in_blocks)
 def _(name: str, operands: list[Tensor]) -> list[Tensor]:
-    return _listed(lookup_op(name)(*operands[:2], operands[2][0], *operands[3:]))
+    return listed(lookup_op(name)(*operands[:2], operands[2][0], *operands[3:]))
 
 
 @rule_for(ops.grouped_in_blocks)
@@ -96,7 +96,7 @@ def _grouped_in_blocks(name: str, operands: list[TensorType]) -> Rule:
     """The tokens are sorted within each of several equal blocks, and can be cut only between blocks."""
     blocks, groups = operands[2].shape
     rule = GROUPED[name](*operands[:2], operands[2]._replace(shape=(groups,)), *operands[3:])
-    tokens_in, tokens_out = _token_dims(rule.operands), _token_dims(rule.results)
+    tokens_in, tokens_out = token_dims(rule.operands), token_dims(rule.results)
     tokens = (Part("block", blocks), Part(None, floor_div(operands[0].shape[tokens_in[0]], blocks)))
 
     def relabelled(formula: str) -> Dims:
@@ -108,7 +108,7 @@ def _grouped_in_blocks(name: str, operands: list[TensorType]) -> Rule:
             own = [*operands[:2], operands[2][block], *operands[3:]]
             for index, dim in tokens_in.items():
                 own[index] = own[index].unflatten(dim, (count, -1)).select(dim, block)
-            found.append(_listed(rule.local(site, *own)))
+            found.append(listed(rule.local(site, *own)))
         return [
             torch.cat(parts, tokens_out[index]) if index in tokens_out else functools.reduce(torch.add, parts)
             for index, parts in enumerate(zip(*found, strict=True))

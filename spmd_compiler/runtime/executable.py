@@ -9,6 +9,7 @@ from torch.distributed.tensor import Placement
 
 from spmd_compiler.ir.nodes import is_user_collective
 from spmd_compiler.ir.program import Agreement, copied
+from spmd_compiler.local.dispatch import exchange_rows
 from spmd_compiler.local.envelope import Envelope
 from spmd_compiler.runtime import polling
 from spmd_compiler.sharding.mesh import Mesh, axis_name
@@ -138,7 +139,7 @@ def with_groups(module: fx.GraphModule, mesh: Mesh) -> fx.GraphModule:
     meta, module, axes = module.meta, copied(module), bindings(mesh)
     module.meta = meta
     for node in module.graph.nodes:
-        if is_user_collective(node) and (binding := axes.get(node.args[-1])):
+        if (is_user_collective(node) or node.target is exchange_rows) and (binding := axes.get(node.args[-1])):
             node.args = (*node.args[:-1], binding.group)
             if node.target is _ALL_TO_ALL:
                 node.target = binding.all_to_all

@@ -20,6 +20,13 @@ _library.define("reshard(Tensor x, int step) -> Tensor")  # `step` keeps differe
 _library.define("random(Tensor seed, SymInt[] shape, str kind, ScalarType dtype) -> Tensor")
 _library.define("suffix_sum(Tensor x, int dim) -> Tensor")
 _library.define("grouped_in_blocks(str op, Tensor[] operands) -> Tensor[]")  # the offsets have a row for each block
+# An expert dispatch. `axes` cut the batch, and `axis` also cuts the experts.
+_library.define("routes(Tensor ends, int[] axes, int axis) -> (Tensor, Tensor, Tensor, Tensor)")
+_library.define(
+    "send_rows(Tensor x, Tensor counts, Tensor order, SymInt rows, bool back, int[] axes, int axis) -> Tensor"
+)
+_library.define("at_experts(str op, Tensor[] operands, int[] blocks, bool transposed) -> Tensor[]")
+_library.define("rows_like(Tensor row, Tensor order) -> Tensor")
 _library.define("stack(Tensor[] alike) -> Tensor")
 _library.define("unstack(Tensor x) -> Tensor[]")
 _library.define("seam(Tensor x, str layer, bool enters) -> Tensor")  # at each end of a layer that stands for many
@@ -33,6 +40,10 @@ reshard = torch.ops.spmd.reshard.default
 random = torch.ops.spmd.random.default
 suffix_sum = torch.ops.spmd.suffix_sum.default
 grouped_in_blocks = torch.ops.spmd.grouped_in_blocks.default
+routes = torch.ops.spmd.routes.default
+send_rows = torch.ops.spmd.send_rows.default
+at_experts = torch.ops.spmd.at_experts.default
+rows_like = torch.ops.spmd.rows_like.default
 stack = torch.ops.spmd.stack.default
 unstack = torch.ops.spmd.unstack.default
 seam = torch.ops.spmd.seam.default

@@ -19,6 +19,7 @@ class Move(enum.Enum):
     RECUT = "recut"  # between two overlapping cuts of one dim
     ALL_REDUCE = "all_reduce"
     ALL_GATHER = "all_gather"
+    DISPATCH = "dispatch"  # tokens go to their experts or back, and the layout stays. No route has it.
     UNREDUCE = "unreduce"  # a whole value becomes a term of a pending reduction
 
     @property

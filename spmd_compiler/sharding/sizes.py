@@ -81,6 +81,9 @@ class Symbols:
     # A later guard may replace a symbol by a number. The plan was made before, so a size keeps its first form.
     seen: dict[sympy.Expr, Size] = dataclasses.field(default_factory=dict)
 
+    # The numbers of tokens that a dispatch brings to a rank, and what each is expected to be.
+    routed: dict[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
+
     def __post_init__(self) -> None:
         self.estimate = functools.cache(self._estimate)
 
@@ -94,8 +97,19 @@ class Symbols:
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(tuple(map(self.size, tensor.shape)), tensor.dtype)
 
+    def as_in_first_layer(self, shape: Shape) -> Shape:
+        """Layers are alike, though each routes its tokens anew."""
+        if not self.routed:
+            return shape
+        first = {count: symbol for symbol, count in reversed(self.routed.items())}
+        same = {symbol: first[count] for symbol, count in self.routed.items()}
+        return tuple(size.xreplace(same) if isinstance(size, sympy.Expr) else size for size in shape)
+
     def _estimate(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        values = {symbol: sympy.Integer(self.hints.get(symbol, UNKNOWN_SIZE)) for symbol in size.free_symbols}
+        values = {
+            symbol: sympy.Integer(self.hints.get(symbol, self.routed.get(symbol, UNKNOWN_SIZE)))
+            for symbol in size.free_symbols
+        }
         return max(int(size.xreplace(values)), 0)

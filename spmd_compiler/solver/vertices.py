@@ -1,6 +1,7 @@
 """The graph as the solver sees it: what is pinned, what has a rule, and who reads whom."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from spmd_compiler.rules import rule_of
 from spmd_compiler.rules.factoring import Factoring, Strategy
 from spmd_compiler.rules.notation import Rule
 from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.layout import FIRST, Layout, whole
+from spmd_compiler.sharding.layout import FIRST, Cut, Layout, whole, with_state
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.sizes import TensorType
 
@@ -117,6 +118,14 @@ def _pinned(program: Program, node: fx.Node, count: int, made: list[TensorType |
     if node.target is ops.from_local:
         shards = mesh.layout_of_shards(ops.placed_at(node.args[2]), program.type_of(node).shape)
         return Strategy.fixed([everywhere], [shards], axes)
+    if node.target is ops.routes or node.target is ops.send_rows:
+        by_block = everywhere
+        for axis in node.args[-2]:
+            outer = math.prod(mesh.ranks[other] for other in node.args[-2] if other < axis)
+            by_block = with_state(by_block, axis, Cut(0, outer, mesh.ranks[axis]))
+        return Strategy.fixed(
+            [everywhere if node.target is ops.routes else by_block] * count, [by_block] * len(made), axes
+        )
     if Notes(node).distributed and is_random(node):  # ranks may be seeded differently
         first = tuple(FIRST if ranks > 1 and axis != mesh.time else None for axis, ranks in enumerate(mesh.ranks))
         return Strategy.fixed([everywhere] * count, [first] * len(made), axes)
@@ -134,12 +143,12 @@ class Factorings:
         if node.op != "call_function" or not Notes(node).distributed or not any(made):
             return None
         if is_getitem(node) and is_tensor(node):
-            key: Any = made[0]
+            key: Any = self._alike(made[0])
         elif any(isinstance(x, list | tuple) and any(y is not None for y in x) for x in results(node)):
             return None  # only flat results have layouts
         elif isinstance(node.target, torch._ops.OperatorBase):
             key = (node.target, self._plain(node.args), tuple((k, self._plain(v)) for k, v in node.kwargs.items()))
-            key = (*key, tuple(made))
+            key = (*key, tuple(map(self._alike, made)))
         else:
             return None
         if key not in self.known:
@@ -150,6 +159,9 @@ class Factorings:
                 raise SpmdError(f"{node.target} at {source_line(node)}: {error}") from None
         return self.known[key]
 
+    def _alike(self, tensor: TensorType | None) -> TensorType | None:
+        return tensor and tensor._replace(shape=self.symbols.as_in_first_layer(tensor.shape))
+
     def _plain(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return tuple(map(self._plain, argument))
@@ -157,5 +169,5 @@ class Factorings:
         if isinstance(value, dict):
             return tuple(value.items())
         if isinstance(value, torch.Tensor):
-            return self.symbols.type_of(value)
+            return self._alike(self.symbols.type_of(value))
         return value.node.expr if isinstance(value, torch.SymFloat | torch.SymBool) else self.symbols.size(value)
