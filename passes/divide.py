@@ -31,8 +31,6 @@ from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.schedules import Action
 from spmd_compiler.sharding.stages import stage_of
 
-_TITLES = {"F": "forward", "I": "backward", "W": "weights' gradients"}
-
 
 class _When(NamedTuple):
     """Both count from the end."""
@@ -168,12 +166,12 @@ class _Divider:
             for members in filter(None, [across, [] if is_last else own]):
                 inside = set(members)
                 makes = [node for node in members if self._is_read_beyond(node, inside, rank)]
-                events.append(Run(extract(self.program, "once", members, makes), None))
+                events.append(Run(extract(self.program, "O", members, makes), None))
             if is_last:
                 if self.schedule and any(map(is_input_write, nodes)):
                     events.append(Meet())
                 present = {node for node, ranks in self._results() if rank in ranks}
-                events.append(Run(extract(self.program, "last", own, present=present), None))
+                events.append(Run(extract(self.program, "O", own, present=present), None))
 
     def _is_read_beyond(self, node: fx.Node, inside: set[fx.Node], rank: int) -> bool:
         def is_beyond(user: fx.Node) -> bool:
@@ -265,9 +263,9 @@ class _Divider:
         for each, group in itertools.groupby(sorted(nodes, key=part.__getitem__), part.__getitem__):
             members = list(group)
             makes = [x for x in members if x in read] + [x.args[0] for x in members if x.target is collect]
-            title = f"stage {each.stage}, {_TITLES[each.kind]}" if self.schedule else "micro-batch"
+            kind = each.kind if self.schedule else "M"
             members = [node for node in members if node.target is not collect]
-            sections[each] = extract(self.program, title, members, list(dict.fromkeys(makes)), free)
+            sections[each] = extract(self.program, kind, members, list(dict.fromkeys(makes)), free)
         return sections, {each: list(values) for each, values in sent.items()}
 
 

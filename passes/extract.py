@@ -33,7 +33,7 @@ _OF_A_VALUE = ("val", "layout", "distributed", "layer", "repeats", "stage", "sta
 
 def extract(
     program: Program,
-    title: str,
+    kind: str,
     nodes: Sequence[fx.Node],
     makes: Sequence[fx.Node] = (),
     free: Collection[fx.Node] | None = None,
@@ -100,11 +100,12 @@ def extract(
     graph.output(tuple(results))
     module = fx._lazy_graph_module._LazyGraphModule(program.module, graph)
     demands = (None,) * len(results) if present is None else program.demands
-    section = dataclasses.replace(program, module=module, demands=demands, agreement=None)
+    section = dataclasses.replace(program, module=module, demands=demands, agreement=None, is_section=True)
     keep_layouts(section, graph.output_node())
     if free is not None:  # what was worth keeping has been gathered before the first turn
         regather(section, budget=0)
-    return Section(title, section, list(reads), list(makes), list(totals))
+    stage = next((Notes(node).stage for node in nodes if free is not None), None)
+    return Section(kind, stage, section, list(reads), list(makes), list(totals))
 
 
 def _is_known_size(node: fx.Node) -> bool:

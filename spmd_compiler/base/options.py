@@ -19,6 +19,7 @@ OWN_OPTIONS: dict[str, tuple[type, ...]] = {
     "keep_gathered_bytes": (int,),
     "memory_price": (float, int),
     "recompute": (list, tuple),
+    "recompute_products": (bool,),
     "check_ranks": (bool,),
     "unreduced_bytes": (int,),
     "micro_batches": (int,),
@@ -39,6 +40,7 @@ class Options:
     cudagraphs: bool = False
     unreduced_bytes: int | None = None  # None: backward reduces every gradient
     micro_batches: int = 1
+    recompute_products: bool = True  # False: the modules in `recompute` repeat only their light ops
 
     @staticmethod
     def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:
@@ -53,6 +55,7 @@ class Options:
             given.get("check_ranks", True),
             unreduced_bytes=given.get("unreduced_bytes"),
             micro_batches=given.get("micro_batches", 1),
+            recompute_products=given.get("recompute_products", True),
         )
 
 

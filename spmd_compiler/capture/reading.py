@@ -70,7 +70,7 @@ class Trace:
     def read(self, module: fx.GraphModule) -> Captured:
         """`module` is what AOTAutograd has made of this trace."""
         self.templates.expand(module)
-        mark_for_recompute(module.graph, self.options.recompute)
+        mark_for_recompute(module.graph, self.options.recompute, self.options.recompute_products)
         described = described_results(module.graph)
         demands = tuple(map(self._demand, described))
         arguments = {}

@@ -9,6 +9,7 @@ from torch import fx
 
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.ir.nodes import (
+    absent,
     communicates,
     has_no_rule,
     is_backward,
@@ -95,6 +96,7 @@ def _buffers(program: Program, nodes: list[fx.Node]) -> list[_Buffer]:
         if node.op == "placeholder"
         else _Buffer(size, _kind(node), min(first, last_use[node] + 1), last_use[node], node)
         for node, (size, first) in stored.items()
+        if not (program.is_section and node.op == "placeholder")  # the course counts those
     ]
 
 
@@ -152,7 +154,9 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 def _size(program: Program, node: fx.Node) -> int:
     if node.target is not start_bucket:
-        return 0 if is_input_write(node) else local_bytes(program, node)
+        if program.is_section and Notes(node).is_carried:
+            return 0 if Notes(node).replaces_its_operand else local_bytes(program, node) * Notes(node).repeats
+        return 0 if is_input_write(node) or node.target is absent else local_bytes(program, node)
     channel, steps = bucket_of(node)
     tensors = [program.type_of(source) for source in node.args[0]]
     if channel.native is None:

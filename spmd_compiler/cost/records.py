@@ -36,6 +36,15 @@ class Event(NamedTuple):
     start: float
     seconds: float
     usage: dict[str, int]  # bytes of memory by kind
+    turn: int | None = None  # the micro-batch
+
+
+class Slot(NamedTuple):
+    """A stretch of one rank's time in a schedule."""
+
+    kind: str  # F, B, I or W as in torch's schedules; M for all of a micro-batch; O for what runs once
+    start: float
+    end: float
 
 
 @dataclasses.dataclass
@@ -46,6 +55,7 @@ class GraphReport:
     fallbacks: list[tuple[str, str]]  # ops without a rule that ran on gathered operands, and their lines
     events: list[Event]
     seconds: float  # from the first op until all has arrived
+    schedule: list[list[Slot]] = dataclasses.field(default_factory=list)  # for each rank of a pipeline
 
     @property
     def transfers(self) -> list[Transfer]:

@@ -7,6 +7,7 @@ from torch import fx
 from spmd_compiler.base.errors import source_line
 from spmd_compiler.cost.collectives import CostModel, cost_model
 from spmd_compiler.cost.compute import exchanged_bytes, node_time
+from spmd_compiler.cost.course import report_on_course
 from spmd_compiler.cost.memory import usage_by_node
 from spmd_compiler.cost.records import Collective, Event, GraphReport, Transfer
 from spmd_compiler.ir.nodes import (
@@ -23,9 +24,10 @@ from spmd_compiler.ir.nodes import (
     waits_of,
 )
 from spmd_compiler.ir.notes import PACKING, Notes, bucket_of, step_of, strategy_of
+from spmd_compiler.ir.printing import describe_node
 from spmd_compiler.ir.program import Program
 from spmd_compiler.sharding import ops
-from spmd_compiler.sharding.layout import cuts, describe
+from spmd_compiler.sharding.layout import cuts
 from spmd_compiler.sharding.routes import Move
 
 
@@ -94,6 +96,8 @@ class _RepeatedLayer:
 
 
 def report_on(program: Program, title: str) -> GraphReport:
+    if program.course:
+        return report_on_course(program, title, report_on)
     cost, names = cost_model(program), program.mesh.names
     timeline, layer = Timeline(cost), _RepeatedLayer()
     collectives, events, arrivals = [], [], dict[fx.Node, float]()
@@ -126,7 +130,7 @@ def report_on(program: Program, title: str) -> GraphReport:
             timeline.compute(seconds)
     return GraphReport(
         f"{title} on {program.mesh}",
-        {key: _describe(program, x) for x in program.inputs if Notes(x).placed and (key := Notes(x).name)},
+        {key: describe_node(program, x) for x in program.inputs if Notes(x).placed and (key := Notes(x).name)},
         collectives,
         list(dict.fromkeys((_op_name(node), source_line(node)) for node in program.graph.nodes if _falls_back(node))),
         events,
@@ -150,7 +154,7 @@ def _bucket(program: Program, start: fx.Node) -> tuple[Collective, float]:
     transfers, copying = [], 0.0
     for member in members:
         step, source, tensor = step_of(member), sent_value(member), program.type_of(member)
-        what = step.move.value, program.mesh.names[axis], _describe(program, source), _cause(member)
+        what = step.move.value, program.mesh.names[axis], describe_node(program, source), _cause(member)
         line, count = source_line(member) or source_line(source), Notes(member).repeats
         copies = cost.copy_time(tensor, step) * count
         seconds = latency + cost.wire_time(tensor, step) * count + copies
@@ -164,7 +168,7 @@ def _exchanges(program: Program, node: fx.Node) -> Iterator[Collective]:
     cost, count = cost_model(program), Notes(node).repeats
     for axis, sent in exchanged_bytes(cost, strategy_of(node)).items():
         source = next(x for x in (*operands(node), *node.users, node) if is_tensor(x) and cuts(program.layout_of(x)))
-        what = "exchange", program.mesh.names[axis], _describe(program, source), _op_name(node), source_line(node)
+        what = "exchange", program.mesh.names[axis], describe_node(program, source), _op_name(node), source_line(node)
         yield Collective([Transfer(*what, sent * count, cost.message_time(axis, sent) * count, count)])
 
 
@@ -173,10 +177,6 @@ def _cause(node: fx.Node) -> str:
     while node.users and (node.target in (ops.reshard, start_bucket, wait_for) or is_view(node)):
         node = next(iter(node.users))
     return "a result" if node.op == "output" else _op_name(node)
-
-
-def _describe(program: Program, node: fx.Node) -> str:
-    return describe(program.type_of(node), program.layout_of(node), program.mesh.names, program.mesh.ranks)
 
 
 def _op_name(node: fx.Node) -> str:

@@ -11,6 +11,8 @@ from torch import fx
 if TYPE_CHECKING:
     from spmd_compiler.ir.program import Program
 
+_TITLES = {"O": "once", "M": "a micro-batch", "F": "forward", "I": "backward", "W": "the weights' gradients"}
+
 type Turn = int | None
 type Key = tuple[fx.Node, Turn]
 
@@ -19,11 +21,16 @@ type Key = tuple[fx.Node, Turn]
 class Section:
     """Its program takes the sizes, the turn if it has one, `reads` and `sums`, and gives `makes` and the new `sums`."""
 
-    title: str
+    kind: str  # one of _TITLES
+    stage: int | None
     program: Program
     reads: list[fx.Node]
     makes: list[fx.Node]
     sums: list[fx.Node]
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.kind] + ("" if self.stage is None else f" of stage {self.stage}")
 
 
 class Run(NamedTuple):

@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from spmd_compiler.sharding import ops
 aten = torch.ops.aten
 
 _PARTIAL_WRITES = {aten.index_put, aten.index_copy, aten.scatter, aten.slice_scatter, aten.select_scatter}
+_PRODUCT = re.compile(r"mm\b|mm_fallback|attention|convolution")
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
 
 
@@ -63,7 +65,7 @@ def is_backward(node: fx.Node) -> bool:
     return notes.autograd_backward or notes.partitioner_tag == "is_backward"
 
 
-def mark_for_recompute(graph: fx.Graph, modules: Sequence[str]) -> None:
+def mark_for_recompute(graph: fx.Graph, modules: Sequence[str], products: bool = True) -> None:
     """Leaves on the ops of the modules with these names the tags that `torch.utils.checkpoint` would."""
 
     @functools.cache
@@ -78,7 +80,10 @@ def mark_for_recompute(graph: fx.Graph, modules: Sequence[str]) -> None:
         outermost_first = (region(source, depth) for depth, (source, _) in enumerate(stack))
         is_forward = node.op != "placeholder" and node.target is not ops.seam and not is_backward(node)
         if is_forward and (number := next(filter(None, outermost_first), None)):
-            Notes(node).recompute, Notes(node).ac_graph_id = CheckpointPolicy.PREFER_RECOMPUTE, number
+            source = node.args[0] if is_getitem(node) else node
+            is_kept = not products and _PRODUCT.search(getattr(source.target, "__name__", ""))
+            Notes(node).recompute = CheckpointPolicy.PREFER_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+            Notes(node).ac_graph_id = number
 
 
 def is_input_write(node: fx.Node) -> bool:

@@ -18,7 +18,15 @@ _NOISE = ("device", "layout", "pin_memory", "requires_grad", "memory_format")
 
 def format_program(program: Program) -> str:
     """A line per node, such as `%h: f32[s0/dp, 4096/tp] +tp = mm(%x, %w)`."""
+    if program.course:
+        return "\n".join(f"# {each.title}\n{format_program(each.program)}" for each in program.course.sections)
     return _format(program.graph, program.mesh, program.symbols)
+
+
+def describe_node(program: Program, node: fx.Node) -> str:
+    if not is_tensor(node):
+        return "a number"
+    return describe(program.type_of(node), program.layout_of(node), program.mesh.names, program.mesh.ranks)
 
 
 def format_local(graph: fx.Graph, mesh: Mesh) -> str:

@@ -41,6 +41,7 @@ class Program:
     local_decompositions: Decompositions = dataclasses.field(default_factory=dict)  # for one rank's graph
     agreement: Agreement | None = None
     course: Course | None = None  # if it runs in sections, which are programs too
+    is_section: bool = False
     passes_run: int = 0
     _memos: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 

@@ -57,6 +57,11 @@ class InPipeline(Placement):
         return InPipeline, (self.units, self.unit)
 
 
+def on_stage(number: int, schedule: Schedule) -> InPipeline:
+    """As a plan fixes it."""
+    return InPipeline(Units((1.0,) * schedule.stages, schedule.name, tuple(range(schedule.stages))), number)
+
+
 def placed_by(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Placed:
     """On its stage's mesh, if one of the placements names a pipeline."""
     for axis, placement in enumerate(placements):
@@ -108,10 +113,13 @@ def balanced(work: Sequence[float], schedule: Schedule) -> tuple[int, ...]:
     """The stage of each unit. From equal shares, a boundary moves while that relieves the busiest ranks."""
     done, count = [0.0, *itertools.accumulate(work)], schedule.stages
     starts = [min(range(len(done)), key=lambda at: abs(done[at] - done[-1] * stage / count)) for stage in range(count)]
+    ranks = list(map(schedule.rank_of, range(count)))
 
     def burden(starts: list[int]) -> tuple[list[float], float]:
         by_stage = [done[stop] - done[start] for start, stop in itertools.pairwise([*starts, len(work)])]
-        by_rank = [sum(x for s, x in enumerate(by_stage) if schedule.rank_of(s) == r) for r in range(schedule.ranks)]
+        by_rank = [0.0] * schedule.ranks
+        for rank, each in zip(ranks, by_stage, strict=True):
+            by_rank[rank] += each
         return sorted(by_rank, reverse=True), sum(x * x for x in by_stage)
 
     def neighbours() -> list[list[int]]:
@@ -121,6 +129,6 @@ def balanced(work: Sequence[float], schedule: Schedule) -> tuple[int, ...]:
 
     for stage in range(1, count):  # no stage is empty, if there are units enough
         starts[stage] = min(max(starts[stage], starts[stage - 1] + 1), max(len(work) - count + stage, stage))
-    while burden_falls := [each for each in neighbours() if burden(each) < burden(starts)]:
-        starts = min(burden_falls, key=burden)
+    while (best := min([starts, *neighbours()], key=burden)) is not starts:
+        starts = best
     return tuple(sum(start <= unit for start in starts) - 1 for unit in range(len(work)))

@@ -35,9 +35,8 @@ class Division(NamedTuple):
 
 def divide(step: TracedStep, pins: Division, order: list[int]) -> Division:
     """Solves the step without its update. The mesh axes are taken in this `order`."""
-    program, mesh = step.program.copy(), step.program.mesh.device_mesh
-    copies = dict(zip(step.program.inputs, program.inputs, strict=True))
-    weights, inputs = ({name: copies[node] for name, node in each.items()} for each in (step.weights, step.inputs))
+    program, _, weights, inputs, _ = step.copy()
+    mesh = program.mesh.device_mesh
     for node in program.inputs:
         Notes(node).placed = Notes(node).placed and Placed.replicated(mesh)
     free = [(node, pins.parameters.get(name)) for name, node in weights.items()]

@@ -16,22 +16,27 @@ from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import GiB, Options
 from spmd_compiler.base.profiles import Profile, ProfileArgument
 from spmd_compiler.modules.matching import Rules, match_rules
+from spmd_compiler.modules.pipeline import InPipeline, on_stage, pipeline_placements
 from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.holdings import Holdings
 from spmd_compiler.planning.layers import find_layers, parted, unfolded, with_constant_input
 from spmd_compiler.planning.limits import MOST_BYTES, MOST_MESH_DIMS, MOST_RANKS, check_job, one_line
 from spmd_compiler.planning.plans import Placements, Plan
-from spmd_compiler.planning.search import Outcome, Search
+from spmd_compiler.planning.rivals import remedy, rivals, sketch
+from spmd_compiler.planning.search import CLOSE_ENOUGH, Outcome, Search
+from spmd_compiler.planning.staging import Staging
 from spmd_compiler.planning.steps import Job, TracedStep, ordinary_step
 from spmd_compiler.planning.trial import Layouts, Trial
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
+from spmd_compiler.sharding.layout import with_state
 from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, SimulatedMesh, parse_placements
 
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
 SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets
 TIE = 1 + 1e-4  # of plans that are this close, the first is taken: it is the most sharded
+MOST_PIPELINE_RANKS = 16
 
 _UNITS = {"": 1} | {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
@@ -47,6 +52,7 @@ def plan(
     autocast: torch.dtype | None = None,
     pinned: Rules | None = None,
     batch: LayoutArgument | None = None,
+    micro_batches: int | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Plan:
     """The fastest layouts for a step on `inputs`, in at most `memory` bytes on each rank.
@@ -57,29 +63,49 @@ def plan(
     """
     budget = parse_bytes(memory)
     device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else None
-    options = Options.parse({"check_ranks": False} | ({"profile": hardware} if hardware else {}), device_type or "cuda")
+    given = {"check_ranks": False, "profile": hardware, "micro_batches": micro_batches}
+    options = Options.parse({name: x for name, x in given.items() if x is not None}, device_type or "cuda")
     meshes = _meshes(mesh, options.profile.ranks_per_node)
     if len(meshes) > 1 and (pinned or batch):
         raise SpmdError("pinned layouts name mesh dimensions, so they need a mesh and not a number of ranks")
     job = _job(module, inputs, autocast, meshes[0], device_type or options.profile.device_type)
-    pins = _parameter_pins(job.module, meshes[0], pinned or {})
+    pins, staged = _parameter_pins(job.module, meshes[0], pinned or {})
     progress("tracing")
-    step = _trace(job, getattr(module, "__name__", type(module).__name__), pins, options.profile)
-    outcomes, dims = [], parallel_dims(job.module)
-    for each in meshes:
-        fixed = Division(pins, _input_pins(step, each, batch))
-        outcomes += Search(step.on(each, options), fixed, dims, budget, progress).run()
+    step = _trace(job, getattr(module, "__name__", type(module).__name__), pins, options.profile, bool(staged))
+    outcomes: list[Outcome] = []
+
+    def search(step: TracedStep, staging: Staging | None = None) -> list[Outcome]:
+        fixed = Division(pins, _input_pins(step, step.program.mesh, batch))
+        step = staging.one_rank(step) if staging else step
+        return Search(step, fixed, parallel_dims(job.module), budget, progress, staging, micro_batches).run()
+
+    steps = [step.on(each, options) for each in meshes]
+    for each in steps:
+        outcomes += search(each, staged and Staging.of(each, job.module, *staged))
+    for each in steps if not (pinned or batch) else ():
+        if _may_gain_from_stages(each, [x for x in outcomes if x.peak_bytes <= budget]):
+            outcomes += search(each, Staging.of(each, job.module, 0, pipeline_placements(job.module, None)))
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
         fastest = min(outcome.seconds for outcome in fitting)
         best = next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE)
-        return _as_plan(job.module, _settled(job, best, budget))
+        settled = _settled(job, best, budget)
+        return dataclasses.replace(_as_plan(job.module, settled), rivals=rivals(best, outcomes, budget))
     smallest = min(outcomes, key=lambda outcome: outcome.peak_bytes)
     kind, size = max(smallest.report.peak_usage.items(), key=lambda entry: entry[1])
     raise SpmdError(
         f"no plan fits in {size_text(budget)}. The smallest budget that does is {smallest.peak_bytes} bytes "
         f"({size_text(smallest.peak_bytes)}, at {time_text(smallest.seconds)} a step), "
-        f"and {size_text(size)} of it is {kind}."
+        f"and {size_text(size)} of it is {kind}. That is with {sketch(smallest)}. {remedy(kind)}"
     )
+
+
+def _may_gain_from_stages(step: TracedStep, fitting: list[Outcome]) -> bool:
+    """Along the first axis, whose links are the slowest. Stages hide only communication, and save only memory."""
+    ranks, layers = step.program.mesh.ranks[0], sum(len(names) for names in step.layers.values() if len(names) > 1)
+    rows = max(math.prod(x.meta["val"].shape[:1]) for x in step.inputs.values())
+    best = min(fitting, key=lambda outcome: outcome.seconds, default=None)
+    is_tight = not best or best.trial.thrift.recompute or best.seconds > CLOSE_ENOUGH * best.report.compute_seconds
+    return bool(is_tight) and 1 < ranks <= min(layers // 2, MOST_PIPELINE_RANKS) and rows >= ranks
 
 
 def parse_bytes(memory: int | float | str | None) -> float:
@@ -133,14 +159,22 @@ def _job(given: Any, inputs: Any, autocast: torch.dtype | None, mesh: Mesh, devi
     return Job(step, inputs, holdings, module, mesh, device_type)
 
 
-def _parameter_pins(module: nn.Module, mesh: Mesh, rules: Rules) -> dict[str, Placements]:
+def _parameter_pins(
+    module: nn.Module, mesh: Mesh, rules: Rules
+) -> tuple[dict[str, Placements], tuple[int, dict[str, InPipeline]] | None]:
+    """Also the axis and the placements of a pipeline, which the first result leaves out."""
     if placed := next((name for name, x in module.named_parameters() if isinstance(x, DTensor)), None):
         raise SpmdError(f"{placed} is a DTensor already; plan before distribute, and fix layouts with `pinned`")
     pins = match_rules(module, mesh.device_mesh, rules)
     for name, placements in pins.items():
-        if not all(type(p) in (Shard, Replicate) for p in placements):
+        if not all(type(p) in (Shard, Replicate, InPipeline) for p in placements):
             raise SpmdError(f"a plan holds only Shard and Replicate, but {name} is pinned to {placements}")
-    return pins
+    for axis in range(len(mesh.ranks)):
+        if stages := {name: p for name, each in pins.items() if isinstance(p := each[axis], InPipeline)}:
+            if missing := [name for name, _ in module.named_parameters() if name not in stages]:
+                raise SpmdError(f"a pipeline is pinned, but {missing[0]} is on none of its stages")
+            return {name: with_state(each, axis, Replicate()) for name, each in pins.items()}, (axis, stages)
+    return pins, None
 
 
 def _input_pins(step: TracedStep, mesh: Mesh, batch: LayoutArgument | None) -> dict[str, Placements]:
@@ -150,19 +184,22 @@ def _input_pins(step: TracedStep, mesh: Mesh, batch: LayoutArgument | None) -> d
     return {name: parse_placements(batch if ndim else {}, mesh.device_mesh, ndim) for name, ndim in ndims.items()}
 
 
-def _trace(job: Job, name: str, pins: dict, profile: Profile) -> TracedStep:
+def _trace(job: Job, name: str, pins: dict, profile: Profile, is_staged: bool) -> TracedStep:
     layers = find_layers(job.module, pins)
     is_small = sum(x.nbytes for x in job.module.parameters()) < 4 * profile.bucket_bytes
-    short = unfolded(layers, SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED)
+    short = unfolded(layers, 2 if is_staged else SHORTEST_SMALL_FOLDED if is_small else SHORTEST_FOLDED)
     if any(len(names) > 1 for names in short.values()):
         with contextlib.suppress(Exception):  # they are not a chain. If the fault lies elsewhere, it shows again below.
             step = job.trace(short)
             unlike = with_constant_input(step.program)
             return job.trace(parted(short, unlike)) if unlike else step
     try:
-        return job.trace(unfolded(layers, math.inf))
+        step = job.trace(unfolded(layers, math.inf))
     except Exception as error:
         raise SpmdError(f"{name} cannot run a step on these inputs as one graph: {one_line(error)}") from error
+    if is_staged:
+        raise SpmdError(f"a pipeline is planned only for a chain of alike layers, which {name} does not have")
+    return step
 
 
 def _settled(job: Job, estimate: Outcome, budget: float) -> Outcome:
@@ -170,11 +207,13 @@ def _settled(job: Job, estimate: Outcome, budget: float) -> Outcome:
     trial, spared = estimate.trial, estimate.spared
     layouts, options = _for_all_layers(trial), trial.program.options
     while spared:
-        recomputed = trial.recompute[:-spared]
+        recomputed = trial.thrift.recompute[:-spared]
         step, layers = trial.step, parted(trial.step.layers, recomputed)
         if layers != step.layers:
-            step = job.trace(layers).on(trial.program.mesh, options)
-        if (outcome := Outcome.of(Trial(step, layouts, options.memory_price, recomputed))).peak_bytes <= budget:
+            step = job.trace(layers).on(step.program.mesh, options)
+        if (
+            outcome := Outcome.of(Trial(step, layouts, trial.thrift._replace(recompute=recomputed)))
+        ).peak_bytes <= budget:
             return outcome
         spared = spared * 3 // 4
     return Outcome.of(trial, estimate.keep_gathered_bytes)
@@ -198,20 +237,26 @@ def _for_all_layers(trial: Trial) -> Layouts:
 
 def _as_plan(module: nn.Module, outcome: Outcome) -> Plan:
     trial, parameters = outcome.trial, dict(module.named_parameters())
-    mesh, options, layouts = trial.program.mesh, trial.program.options, _for_all_layers(trial)
+    staging, options, layouts = trial.staging, trial.program.options, _for_all_layers(trial)
+    mesh, placements = staging.mesh if staging else trial.step.program.mesh, dict(layouts.parameters)
+    for name in parameters if staging else ():
+        assert staging
+        placements[name] = with_state(placements[name], staging.axis, on_stage(staging.stages[name], staging.schedule))
     traced, described = _traced_names(trial.step), outcome.report.inputs
     inputs = {name: described[name] for name in layouts.inputs} | {name: described[traced[name]] for name in parameters}
     return Plan(
         dict(zip(mesh.names, mesh.ranks, strict=True)),
         {name: tuple(x.shape) for name, x in parameters.items()},
-        {name: layouts.parameters[name] for name in parameters},
+        {name: placements[name] for name in parameters},
         {name: layouts.state[name] for name in parameters},
         layouts.inputs,
         {
             "profile": options.profile,
             "keep_gathered_bytes": outcome.keep_gathered_bytes,
             "memory_price": options.memory_price * GiB,
-            "recompute": trial.recompute,
+            "recompute": list(trial.thrift.recompute),
+            "recompute_products": trial.thrift.recompute_products,
+            "micro_batches": trial.thrift.micro_batches,
         },
         outcome.seconds,
         outcome.peak_bytes,

@@ -13,8 +13,11 @@ from spmd_compiler.base import stored
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import attach_plan
 from spmd_compiler.base.profiles import Profile
+from spmd_compiler.modules.pipeline import InPipeline, on_stage
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
+from spmd_compiler.sharding.layout import with_state
+from spmd_compiler.sharding.schedules import SCHEDULES, Schedule
 lazy from spmd_compiler.capture import inductor
 
 Placements = tuple[Placement, ...]
@@ -31,12 +34,21 @@ class Plan:
     seconds: float  # predicted, for a step
     peak_bytes: int  # predicted, on one rank
     report: Report | None = dataclasses.field(default=None, compare=False, repr=False)  # not saved
+    rivals: list[str] = dataclasses.field(default_factory=list, compare=False, repr=False)  # why they lost; not saved
+
+    @property
+    def _stages(self) -> tuple[int, dict[str, InPipeline]] | None:
+        """The pipeline's axis, and each parameter's stage."""
+        for axis in range(len(self.mesh)):
+            if found := {name: p for name, each in self.parameters.items() if isinstance(p := each[axis], InPipeline)}:
+                return axis, found
+        return None
 
     def save(self, path: str | os.PathLike) -> None:
         def dims(placements: Placements) -> dict[str, int]:
             return {axis: p.dim for axis, p in zip(self.mesh, placements, strict=True) if isinstance(p, Shard)}
 
-        parameters = {
+        parameters: dict[str, dict[str, Any]] = {
             name: {"shape": shape, "layout": dims(self.parameters[name]), "state": dims(self.state[name])}
             for name, shape in self.shapes.items()
         }
@@ -47,6 +59,14 @@ class Plan:
             "inputs": {name: dims(placements) for name, placements in self.inputs.items()},
             "parameters": parameters,
         }
+        if self._stages:
+            axis, stages = self._stages
+            content["pipeline"] = {
+                "axis": list(self.mesh)[axis],
+                "schedule": next(iter(stages.values())).units.schedule,
+            }
+            for name, stage in stages.items():
+                parameters[name]["stage"] = stage.unit
         stored.write(path, "plan", content)
 
     @staticmethod
@@ -59,6 +79,19 @@ class Plan:
                     raise ValueError(f"the layout {dims} names a mesh dimension or a dim that does not exist")
                 return tuple(Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh)
 
+            def layout(entry: dict[str, Any]) -> Placements:
+                found, pipeline = placements(entry["layout"], len(entry["shape"])), content.get("pipeline")
+                if not pipeline:
+                    return found
+                if pipeline["axis"] not in mesh or pipeline["schedule"] not in SCHEDULES:
+                    raise ValueError(
+                        f"the pipeline {pipeline} names a mesh dimension or a schedule that does not exist"
+                    )
+                schedule = Schedule(pipeline["schedule"], mesh[pipeline["axis"]])
+                if type(entry["stage"]) is not int or entry["stage"] not in range(schedule.stages):
+                    raise ValueError(f"there is no stage {entry['stage']!r}")
+                return with_state(found, list(mesh).index(pipeline["axis"]), on_stage(entry["stage"], schedule))
+
             options = content["options"] | {"profile": Profile.from_dict(content["options"]["profile"])}
             try:
                 inductor.parse_options(options, None, "cpu", False)
@@ -67,7 +100,7 @@ class Plan:
             return Plan(
                 mesh,
                 {name: tuple(entry["shape"]) for name, entry in entries},
-                {name: placements(entry["layout"], len(entry["shape"])) for name, entry in entries},
+                {name: layout(entry) for name, entry in entries},
                 {name: placements(entry["state"], len(entry["shape"])) for name, entry in entries},
                 {name: placements(dims) for name, dims in content["inputs"].items()},
                 options,
@@ -94,6 +127,12 @@ class Plan:
         lines = [f"Predicted: {time_text(self.seconds)} a step, {size_text(self.peak_bytes)} on each rank"]
         total = max(sum(map(math.prod, self.shapes.values())), 1)
         for axis, (name, ranks) in enumerate(self.mesh.items()):
+            if self._stages and self._stages[0] == axis:
+                units = next(iter(self._stages[1].values())).units
+                lines.append(
+                    f"  {name}={ranks} is a pipeline of {len(units.work)} stages, on the {units.schedule} schedule"
+                )
+                continue
             cut = [f"dim {p[axis].dim} of {key}" for key, p in self.inputs.items() if isinstance(p[axis], Shard)]
             weights, state = (
                 sum(math.prod(self.shapes[key]) for key, p in each.items() if p[axis].is_shard()) / total
@@ -102,5 +141,9 @@ class Plan:
             inputs = cut[0] if cut else "no input"
             lines.append(f"  {name}={ranks} cuts {inputs}, {weights:.0%} of the weights and {state:.0%} of their state")
         if layers := self.options["recompute"]:
-            lines.append(f"  {len(layers)} layers are recomputed in backward")
+            light = "" if self.options.get("recompute_products", True) else ", but for their products and attention"
+            lines.append(f"  {len(layers)} layers are recomputed in backward{light}")
+        if (count := self.options.get("micro_batches", 1)) > 1:
+            lines.append(f"  the batch runs in {count} micro-batches")
+        lines += ["Next best:"] * bool(self.rivals) + [f"  {each}" for each in self.rivals]
         return "\n".join(lines)

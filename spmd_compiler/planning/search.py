@@ -5,24 +5,29 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import sympy
 from torch import fx
 from torch.distributed.tensor import Shard
 
 from spmd_compiler.cost.collectives import cost_model
-from spmd_compiler.cost.memory import STATE, WEIGHTS
+from spmd_compiler.cost.memory import ACTIVATIONS, STATE, WEIGHTS
 from spmd_compiler.cost.records import GraphReport
 from spmd_compiler.ir.nodes import is_backward
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.roles import write_to
 from spmd_compiler.planning.division import Division, divide
 from spmd_compiler.planning.plans import Placements
+from spmd_compiler.planning.staging import Staging
 from spmd_compiler.planning.steps import TracedStep
-from spmd_compiler.planning.trial import Layouts, Trial
+from spmd_compiler.planning.trial import Layouts, Thrift, Trial
 from spmd_compiler.sharding.layout import batch_axes, with_state
 from spmd_compiler.sharding.mesh import Placed, cut_further
 
 CLOSE_ENOUGH = 1.05  # what comes this near to the best so far is followed further
 PRICE = 1.0  # with memory short, all that is not weights or state counts as much as this many steps
+RECOMPUTING = 1.15  # times the compute, at least, once most layers are recomputed
+LIGHT_SHARE = 0.6  # of the activations, at most, is saved by repeating only light ops
+FULL_PIPELINE = 4  # micro-batches for each rank
 
 
 class Outcome(NamedTuple):
@@ -46,31 +51,53 @@ class Search:
     parallel_dims: dict[str, int]  # as `standard_rules` would cut the weights
     budget: float
     say: Callable[[str], None]
+    staging: Staging | None = None  # the step is then one rank's share
+    micro_batches: int | None = None  # None: they are chosen
 
     def __post_init__(self) -> None:
         self.mesh, self.parameters = self.step.program.mesh, self.step.weights
-        self.layers = [name for names in self.step.layers.values() for name in names]
+        self.layers = tuple(name for names in self.step.layers.values() for name in names)
         self.outcomes: list[Outcome] = []
+        self.fastest: dict[str, float] = {}  # by layouts
+        self.unfinished: dict[str, Trial | None] = {}
 
     def run(self) -> list[Outcome]:
         """All that was tried. If none fits, the smallest that this search can reach is among them."""
-        tried: dict[str, float] = {}
-        for division in self._divisions():
-            fastest = math.inf
-            for layouts in self._storages(division):
-                if fastest < math.inf and self._resident_bytes(layouts) > self.budget:
-                    break
-                if (key := str(layouts)) not in tried:
-                    self.say(f"{self.mesh}: trying layout {len(tried) + 1}")
-                    count = len(self.outcomes)
-                    self._economise(layouts)
-                    tried[key] = min(
-                        (each.seconds for each in self.outcomes[count:] if self._fits(each)), default=math.inf
-                    )
-                if tried[key] >= CLOSE_ENOUGH * fastest:  # storing more then only takes memory
-                    break
-                fastest = min(fastest, tried[key])
+        divisions = self._divisions()
+        for may_save_less in (False, True):  # what fits as it is rules out most of the dearer trials
+            for division in divisions:
+                fastest = math.inf
+                for layouts in self._storages(division):
+                    if fastest < math.inf and self._resident_bytes(layouts) > self.budget:
+                        break
+                    if (seconds := self._try(layouts, may_save_less)) >= CLOSE_ENOUGH * fastest:
+                        break  # storing more then only takes memory
+                    fastest = min(fastest, seconds)
         return self.outcomes
+
+    def _try(self, layouts: Layouts, may_save_less: bool) -> float:
+        """The time of the fastest step that fits with these layouts."""
+        count, key = len(self.outcomes), self._gist(layouts)
+        if key not in self.fastest:
+            self.say(f"{self.mesh}: trying layout {len(self.fastest) + 1}")
+            self.unfinished[key] = self._in_micro_batches(layouts)
+        if may_save_less and (trial := self.unfinished.pop(key, None)):
+            self._save_less(trial)
+        fitting = [each.seconds for each in self.outcomes[count:] if self._fits(each)]
+        self.fastest[key] = min([self.fastest.get(key, math.inf), *fitting])
+        return self.fastest[key]
+
+    def _gist(self, layouts: Layouts) -> str:
+        """Where one layer stands for many, layouts that differ only outside its matrices are not worth two trials."""
+        many = [name for name, x in self.parameters.items() if Notes(x).repeats > 1 and x.meta["val"].ndim > 1]
+        return str(
+            ([layouts.parameters[x] for x in many], [layouts.state[x] for x in many], layouts.inputs)
+            if many
+            else layouts
+        )
+
+    def _is_beaten(self, seconds: float) -> bool:
+        return any(self._fits(outcome) and outcome.seconds <= seconds for outcome in self.outcomes)
 
     def _divisions(self) -> list[Division]:
         """Solving one axis at a time finds a local optimum, so each axis goes first once."""
@@ -80,19 +107,28 @@ class Search:
             order = [first, *axes[:first], *axes[first + 1 :]]
             found.append(divide(self.step, self.pins, order))
         found = [each for each in found if each.seconds <= CLOSE_ENOUGH * min(other.seconds for other in found)]
-        return [*found, self._megatron()] if self.parallel_dims else found
+        has_experts = any(x.meta["val"].ndim == 3 and "experts" in name for name, x in self.parameters.items())
+        found += [self._recipe(self._by_speed[0])] if self.parallel_dims else []
+        return [*found, self._recipe(None)] if has_experts else found
 
-    def _megatron(self) -> Division:
-        """The usual recipe over the fastest links. It can win once memory is short, which `divide` does not see."""
-        fastest, everywhere = self._by_speed[0], Placed.replicated(self.mesh.device_mesh).placements
-        cut = {name: with_state(everywhere, fastest, Shard(dim)) for name, dim in self.parallel_dims.items()}
+    def _recipe(self, parallel: int | None) -> Division:
+        """Tensor parallel along this axis, and by rows along the others.
+
+        `divide` sees neither that memory is short, nor that tokens can be sent to experts.
+        """
+        everywhere, dims = (
+            Placed.replicated(self.mesh.device_mesh).placements,
+            {} if parallel is None else self.parallel_dims,
+        )
+        cut = {name: with_state(everywhere, parallel or 0, Shard(dim)) for name, dim in dims.items()}
         inputs = dict.fromkeys(self.step.inputs, everywhere)
         for name, node in self.step.inputs.items():
             left = list(node.meta["val"].shape[:2])  # rows, and then tokens
             for axis, ranks in enumerate(self.mesh.ranks):
-                if axis != fastest and (dims := [dim for dim, size in enumerate(left) if size % ranks == 0]):
-                    inputs[name] = with_state(inputs[name], axis, Shard(dims[0]))
-                    left[dims[0]] //= ranks
+                fitting = [dim for dim, size in enumerate(left) if size % ranks == 0]
+                if axis != parallel and ranks > 1 and fitting:
+                    inputs[name] = with_state(inputs[name], axis, Shard(fitting[0]))
+                    left[fitting[0]] //= ranks
         return Division({name: cut.get(name, everywhere) for name in self.parameters}, inputs | self.pins.inputs)
 
     def _storages(self, division: Division) -> Iterator[Layouts]:
@@ -127,21 +163,49 @@ class Search:
         weights = sum(held(node, layouts.parameters[name]) for name, node in self.parameters.items())
         return weights + sum(held(node, layouts.state[name]) for name, node in owned)
 
-    def _economise(self, layouts: Layouts) -> None:
-        """Tries dearer ways to save memory until one fits: a price on what is saved, and then recomputation."""
-        free = Trial(self.step, layouts)
-        self.outcomes.append(self._gathering_less(free))
-        if self._fits(self.outcomes[-1]) or not any(map(is_backward, free.program.graph.nodes)):
+    def _in_micro_batches(self, layouts: Layouts) -> Trial | None:
+        """Tries as few as fit. Returns the trial from which dearer ways to save memory should start, if any."""
+        counts, resident = self._counts(layouts), self._resident_bytes(layouts)
+        trial = first = Trial(self.step, layouts, Thrift(counts[0]), self.staging)
+        if self._suffices(first) or not any(map(is_backward, first.program.graph.nodes)):
+            return None
+        while (count := trial.thrift.micro_batches) < counts[-1] and not self._is_beaten(first.leanest.compute_seconds):
+            needed = count * (trial.leanest.peak_bytes - resident) / max(self.budget - resident, 1)
+            trial = trial.but(micro_batches=next((x for x in counts if x > count and x >= needed), counts[-1]))
+            if self._suffices(trial):
+                return first
+        return trial
+
+    def _counts(self, layouts: Layouts) -> list[int]:
+        """The numbers of micro-batches that divide a rank's rows. A pipeline needs enough to fill it."""
+        name, node = max(self.step.inputs.items(), key=lambda entry: entry[1].meta["val"].numel())
+        ranks = math.prod(self.mesh.ranks[axis] for axis in batch_axes([layouts.inputs[name]]))
+        rows = max(math.prod(node.meta["val"].shape[:1]) // ranks, 1)
+        fewest = min(rows, FULL_PIPELINE * self.staging.schedule.ranks if self.staging else 1)
+        return [self.micro_batches] if self.micro_batches else [x for x in sympy.divisors(rows) if x >= fewest]
+
+    def _suffices(self, trial: Trial) -> bool:
+        self.outcomes.append(self._gathering_less(trial))
+        return self._fits(self.outcomes[-1])
+
+    def _save_less(self, free: Trial) -> None:
+        """Tries recomputation, and a price on what is saved for backward."""
+        seconds, excess = free.leanest.compute_seconds, free.leanest.peak_bytes - self.budget
+        is_near = excess < LIGHT_SHARE * free.leanest.peak_usage[ACTIVATIONS]
+        if self._is_beaten(max(seconds * (1 if is_near else RECOMPUTING), free.leanest.seconds / CLOSE_ENOUGH)):
             return
-        if any(self._fits(outcome) and outcome.seconds <= free.leanest.compute_seconds for outcome in self.outcomes):
-            return
-        # The price follows from the layouts and not from the budget, so that a budget that is reported to fit does.
-        movable = max(free.leanest.peak_bytes - sum(free.leanest.peak_usage[kind] for kind in (WEIGHTS, STATE)), 1)
-        thrifty = Trial(self.step, layouts, PRICE * free.leanest.seconds / movable)
-        self.outcomes.append(self._gathering_less(thrifty))
-        for keeping in (free, thrifty) if self.layers else ():
-            if keeping.leanest.peak_bytes > self.budget:
-                self.outcomes.append(self._recomputing(keeping))
+        self._recompute(free, is_near)
+        if is_near or not self._is_beaten(math.inf):
+            # The price follows from the layouts and not from the budget, so that a budget that is reported to fit does.
+            movable = max(free.leanest.peak_bytes - sum(free.leanest.peak_usage[kind] for kind in (WEIGHTS, STATE)), 1)
+            if not self._suffices(thrifty := free.but(memory_price=PRICE * free.leanest.seconds / movable)):
+                self._recompute(thrifty, is_near)
+
+    def _recompute(self, keeping: Trial, is_near: bool) -> None:
+        if self.layers and is_near:
+            self._suffices(keeping.but(recompute=self.layers, recompute_products=False))
+        if self.layers and not self._is_beaten(keeping.leanest.compute_seconds * (1 if is_near else RECOMPUTING)):
+            self.outcomes.append(self._recomputing(keeping))
 
     def _fits(self, outcome: Outcome) -> bool:
         return outcome.peak_bytes <= self.budget
@@ -157,9 +221,9 @@ class Search:
 
     def _recomputing(self, keeping: Trial) -> Outcome:
         """Estimates how few layers need be recomputed. The peak is convex in their number, so that errs upward."""
-        lean = Outcome.of(Trial(self.step, keeping.layouts, keeping.program.options.memory_price, self.layers))
+        lean = Outcome.of(keeping.but(recompute=self.layers))
         full, count = keeping.leanest, len(self.layers)
-        if not self._fits(lean):
+        if not self._fits(lean) or self.staging:  # stages must keep step, so all recompute alike
             return lean
         kept = int(count * (self.budget - lean.peak_bytes) / (full.peak_bytes - lean.peak_bytes))
         return lean._replace(

@@ -54,6 +54,12 @@ class TracedStep(NamedTuple):
     inputs: dict[str, fx.Node]
     cuts_state: bool  # not under a fused optimizer
 
+    def copy(self) -> TracedStep:
+        program = self.program.copy()
+        copies = dict(zip(self.program.inputs, program.inputs, strict=True))
+        weights, inputs = ({name: copies[node] for name, node in each.items()} for each in (self.weights, self.inputs))
+        return self._replace(program=program, weights=weights, inputs=inputs)
+
     def on(self, mesh: Mesh, options: Options) -> TracedStep:
         demands = tuple(demand and Unpinned(mesh.device_mesh) for demand in self.program.demands)
         program = dataclasses.replace(self.program, mesh=mesh, options=options, demands=demands, _memos={})

@@ -1,8 +1,7 @@
 """Runs the compiler's own passes on a training step in given layouts, and predicts its time and memory."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spmd_compiler import compiler
 from spmd_compiler.cost.records import GraphReport
@@ -13,6 +12,7 @@ from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import kind_of_step
 from spmd_compiler.passes.reshard import reshard
 from spmd_compiler.planning.plans import Placements
+from spmd_compiler.planning.staging import Staging
 from spmd_compiler.planning.steps import TracedStep
 from spmd_compiler.sharding.layout import batch_axes
 from spmd_compiler.sharding.mesh import Placed, cut_further
@@ -24,18 +24,28 @@ class Layouts(NamedTuple):
     inputs: dict[str, Placements]
 
 
+class Thrift(NamedTuple):
+    """The ways in which a step saves memory."""
+
+    micro_batches: int = 1
+    memory_price: float = 0.0
+    recompute: tuple[str, ...] = ()
+    recompute_products: bool = True
+
+
 class Trial:
     """Solved once. It can then be scheduled with any budget for gathered weights."""
 
-    def __init__(
-        self, step: TracedStep, layouts: Layouts, memory_price: float = 0, recompute: Sequence[str] = ()
-    ) -> None:
-        self.step, self.layouts, self.recompute = step, layouts, list(recompute)
-        self.program = step.program.copy(options=dataclasses.replace(step.program.options, memory_price=memory_price))
+    def __init__(self, step: TracedStep, layouts: Layouts, thrift: Thrift, staging: Staging | None = None) -> None:
+        self.step, self.layouts, self.thrift, self.staging = step, layouts, thrift, staging
+        self.program = step.program.copy(options=dataclasses.replace(step.program.options, **thrift._asdict()))
         self._place()
-        mark_for_recompute(self.program.graph, recompute)
+        mark_for_recompute(self.program.graph, thrift.recompute, thrift.recompute_products)
         compiler.advance(self.program, through=reshard)
         self.leanest = self.report(0)
+
+    def but(self, **changes: Any) -> Trial:
+        return Trial(self.step, self.layouts, self.thrift._replace(**changes), self.staging)
 
     def scheduled(self, keep_gathered_bytes: int) -> Program:
         options = self.program.options
@@ -43,7 +53,8 @@ class Trial:
         return compiler.advance(self.program.copy(options=dataclasses.replace(options, profile=profile)))
 
     def report(self, keep_gathered_bytes: int) -> GraphReport:
-        return report_on(self.scheduled(keep_gathered_bytes), kind_of_step(self.program).capitalize())
+        report = report_on(program := self.scheduled(keep_gathered_bytes), kind_of_step(self.program).capitalize())
+        return self.staging.report(program, report) if self.staging else report
 
     def _place(self) -> None:
         step, layouts, mesh = self.step, self.layouts, self.program.mesh.device_mesh

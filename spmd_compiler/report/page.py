@@ -24,6 +24,7 @@ def as_html(graphs: list[GraphReport]) -> str:
 
 def _section(graph: GraphReport) -> str:
     summary = "".join(f"<li>{escape(line)}</li>" for line in text.summary(graph))
+    chart = escape("\n".join(text.schedule_chart(graph)))
     is_folded = any(collective.repeats > 1 for collective in graph.collectives)
     folded = " A repeated layer is drawn once, with the time and the memory of all." * is_folded
     legend = "".join(f'<span><i class="kind{index}"></i>{kind}</span>' for index, kind in enumerate(KINDS))
@@ -32,6 +33,7 @@ def _section(graph: GraphReport) -> str:
         "<h3>Timeline</h3>"
         f'<p class="note">Predicted. Point at a bar for its op and line.{folded}</p>'
         f'{_timeline(graph)}<p class="legend">{legend}</p>'
+        f"{chart and f'<h3>Schedule</h3><pre>{chart}</pre>'}"
         f"<h3>Layouts</h3>{_tree([(name.split('.'), layout) for name, layout in graph.inputs.items()])}"
         f"{_table('Collectives', *text.collectives(graph))}{_table('Fallbacks', *text.fallbacks(graph))}</section>"
     )

@@ -17,6 +17,7 @@ def as_text(graph: GraphReport) -> str:
         *(f"  {line}" for line in summary(graph)),
         f"  memory over the step: |{_memory_chart(graph)}|",
     ]
+    lines += [f"  {line}" for line in schedule_chart(graph)]
     for table in (_inputs(graph), collectives(graph), fallbacks(graph)):
         lines += _aligned(*table)
     return "\n".join(lines)
@@ -31,6 +32,20 @@ def summary(graph: GraphReport) -> list[str]:
         f"{time_text(graph.communication_seconds)} of communication, {time_text(graph.exposed_seconds)} is not hidden)",
         f"predicted peak: {size_text(graph.peak_bytes)} ({parts})",
     ]
+
+
+def schedule_chart(graph: GraphReport) -> list[str]:
+    """A row for each rank of a pipeline, with what it does at each moment."""
+    if len(graph.schedule) < 2:
+        return []
+    step = max(slots[-1].end for slots in graph.schedule) / (2 * CHART_WIDTH)
+    moments = [(column + 0.5) * step for column in range(2 * CHART_WIDTH)]
+    rows = [
+        "".join(next((x.kind for x in slots if x.start <= at < x.end), ".") for at in moments)
+        for slots in graph.schedule
+    ]
+    legend = "schedule (F forward, B or I backward, W the weights' gradients, O once for the batch):"
+    return [legend, *(f"  rank {rank:<2} |{row}|" for rank, row in enumerate(rows))]
 
 
 def collectives(graph: GraphReport) -> Table:

@@ -202,7 +202,7 @@ def _dims_and_traits(op: Any, given: dict[str, Any], products: int) -> tuple[Att
         takes_rows = takes_rows and divides(ROWS_ALIGNMENT, length)
         traits["aligned"] = {"m": ROWS_ALIGNMENT * 4}
     dims = AttentionDims(query, key, "m" if takes_rows else None, "n" if on_cpu and not is_triangular else None)
-    return dims, traits | {"passes": products * (1 if dims.key[2] else key.shape[2])}
+    return dims, traits | {"passes": products * (1 if takes_rows else key.shape[2])}
 
 
 def _rule(op: Any, *args: Any, **kwargs: Any) -> Rule:

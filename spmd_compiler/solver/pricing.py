@@ -11,6 +11,7 @@ from torch import fx
 
 from spmd_compiler.cost.collectives import CostModel, cost_model
 from spmd_compiler.cost.compute import op_time
+from spmd_compiler.cost.memory import local_bytes
 from spmd_compiler.ir.nodes import is_backward, is_getitem, is_view
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
@@ -45,6 +46,9 @@ class Pricing:
         self.urgent = awaited_by(program.graph, heavy.__contains__)
         self.early = free_of(program.graph, heavy.__contains__)
         self.immovable = self._narrow_gradients(weight_gradients(program))
+        weights = sum(local_bytes(program, x) * Notes(x).repeats for x in program.inputs if Notes(x).is_weight)
+        # Then each micro-batch gathers the weights and reduces the gradients.
+        self.is_short = program.mesh.time is not None and weights > program.options.profile.keep_gathered_bytes
         self.memory_price = program.options.memory_price
         self.saved = _saved_values(vertices) if self.memory_price else set()
         self._edge = program.memo(_cached, _edge_costs, self.cost)
@@ -117,7 +121,9 @@ class Pricing:
         count = Notes(value.producer.node).repeats
         if reader.node.op != "output":
             count = min(count, Notes(reader.node).repeats)
-        count *= min(self._turns(value.producer), self._turns(reader))
+        node = value.producer.node
+        is_per_turn = self.is_short and (Notes(node).in_time or (node in self.early and node in self.urgent))
+        count *= self.cost.ranks[-1] if is_per_turn else min(self._turns(value.producer), self._turns(reader))
         return count * (MOVED_RESULT if reader.freedom else 1) * (LAST_RESORT if value in self.immovable else 1)
 
     def _turns(self, vertex: Vertex) -> int:
