@@ -109,7 +109,7 @@ class Lowering(fx.Interpreter):
         """Data-dependent sizes become known as the ops that find them run. Their dims are never cut."""
         if isinstance(value, torch.SymInt) and isinstance(value.node.expr, sympy.Symbol):
             self.sizes.setdefault(value.node.expr, local)
-        elif isinstance(value, Tensor) and isinstance(local, Tensor) and is_tensor(node):
+        elif isinstance(value, Tensor) and isinstance(local, Tensor) and is_tensor(node) and node.target is not absent:
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt) and not cutting(self.program.layout_of(node), dim):
                     self.sizes.setdefault(size.node.expr, local.shape[dim])

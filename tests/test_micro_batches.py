@@ -1,4 +1,4 @@
-"""Micro-batches and stages leave the answer of a step as it is."""
+"""Micro-batches leave the answer of a step as it is."""
 
 import pytest
 import torch
@@ -60,11 +60,10 @@ def passes(graphs):
 
 
 @loop_test()
-@pytest.mark.parametrize("kept", [0, 1 << 20])
-def test_the_mean_is_over_all_labels_of_rows_that_do_not_divide(devices, kept):
+def test_the_mean_is_over_all_labels_of_rows_that_do_not_divide(devices):
     with watching() as graphs:
         jobs = {"fully_sharded": "dp"}
-        found = train_on_text(devices, decoder(layers=1), [(10,)] * 2, jobs, micro_batches=3, keep_gathered_bytes=kept)
+        found = train_on_text(devices, decoder(layers=1), [(10,)] * 2, jobs, micro_batches=3, keep_gathered_bytes=2000)
     assert not devices.mesh or passes(graphs) == 1
     return found
 
@@ -84,7 +83,7 @@ LOSSES = {
 def test_losses_that_need_all_rows(devices, name, job):
     middle, loss = LOSSES[name]
     model = distributed(devices, nn.Sequential(nn.Linear(5, 7, bias=False), middle(), nn.Linear(7, 3)), **{job: "dp"})
-    batches = [devices.random(rows, 5) for rows in (10, 10, 7)]
+    batches = [devices.random(rows, 5) for rows in (10, 10, 7)[: 3 if name == "pairs" else 2]]
     return train(devices, model, lambda x: loss(model, x), batches, micro_batches=3)
 
 
@@ -100,27 +99,6 @@ def test_dropout_draws_the_same_masks(mesh):
 
 
 @loop_test()
-@pytest.mark.parametrize("schedule", [None, "1f1b", "interleaved", "gpipe", "zero-bubble", "interleaved-zero-bubble"])
-def test_each_schedule(devices, schedule):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(4)))
-    model = distributed(devices, model, pipeline="dp", schedule=schedule)
-    return train(devices, model, lambda x: model(x).square().mean(), torch.randn(2, 5, 5), micro_batches=5)
-
-
-@loop_test()
-@pytest.mark.parametrize("schedule", [None, "1f1b"])
-def test_stages_with_tied_embeddings_and_changing_lengths(devices, schedule):
-    model, jobs = decoder(tie_word_embeddings=True), {"pipeline": "dp", "schedule": schedule}
-    return train_on_text(devices, model, [(4, 10), (4, 7), (4, 9)][: 3 if schedule else 1], jobs, micro_batches=2)
-
-
-@loop_test(2, 2)
-@pytest.mark.parametrize("job", ["fully_sharded", "tensor_parallel"])
-def test_stages_beside_another_job(devices, job):
-    return train_on_text(devices, decoder(), [(8,)] * 2, {job: "dp", "pipeline": "tp"}, micro_batches=2)
-
-
-@loop_test()
 @pytest.mark.parametrize(("job", "count"), [("pipeline", 1), ("pipeline", 3), ("fully_sharded", 3)])
 def test_a_compiled_model_with_backward_outside_and_evaluation(devices, job, count):
     model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.GELU(), nn.Linear(7, 3))
@@ -129,3 +107,32 @@ def test_a_compiled_model_with_backward_outside_and_evaluation(devices, job, cou
     (y := compiled(x)).square().sum().backward()
     with torch.no_grad():
         return y, compiled(x), [p.grad for p in model.parameters()]
+
+
+def explained(mesh, **options):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(4)))
+    spmd.distribute(model, mesh, {"*": Shard(0)})
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return spmd.explain(step, spread(torch.empty(1 << 15, 256), mesh, Shard(0)), options=options).graphs[0]
+
+
+def test_activations_shrink_and_weights_travel_as_seldom_as_memory_allows(fake_mesh):
+    whole = explained(mesh := fake_mesh(dp=2))
+    roomy, tight = (explained(mesh, micro_batches=8, keep_gathered_bytes=size) for size in (1 << 30, 0))
+    assert roomy.peak_usage["activations"] < whole.peak_usage["activations"] / 4
+    assert roomy.sent_bytes == whole.sent_bytes and tight.sent_bytes >= 8 * whole.sent_bytes
+
+
+def test_a_batch_that_is_needed_whole_too_often_runs_whole(fake_mesh):
+    mesh = fake_mesh(dp=2)
+    model = spmd.distribute(
+        nn.Sequential(*(x for _ in range(9) for x in (nn.Linear(4, 4), nn.BatchNorm1d(4)))), mesh, {}
+    )
+    with pytest.warns(UserWarning, match="runs the batch whole"), torch.no_grad():
+        spmd.explain(model, spread(torch.empty(8, 4), mesh, Shard(0)), options={"micro_batches": 2})

@@ -21,6 +21,7 @@ from spmd_compiler.api.tensor_stream import TensorStream
 from spmd_compiler.api.tensors import whole
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.modules.names import is_hugging_face, names_by_tensor, substituted, uncompiled
+from spmd_compiler.sharding.stages import whole_mesh
 lazy from spmd_compiler.api import conversions
 
 # What `save_pretrained` leaves of a model that it has split. Beside a single file it would be ambiguous.
@@ -77,7 +78,7 @@ def _state_of(model: nn.Module, job: Job) -> dict[str, Tensor]:
             raise SpmdError(f"{name} is no tensor, so safetensors cannot hold it. Use save.")
         if x.is_meta:
             raise SpmdError(f"{name} is on the meta device. Call distribute first.")
-        if isinstance(x, DTensor) and job.rank == 0 and x.device_mesh.get_coordinate() is None:
+        if isinstance(x, DTensor) and job.rank == 0 and whole_mesh(x.device_mesh).get_coordinate() is None:
             raise SpmdError(f"{name} is on a mesh without the first rank, which writes the files")
     return {name: state[name] for name in _stored_names(model, state)}
 

@@ -21,6 +21,7 @@ from spmd_compiler.modules.names import names_by_tensor, substituted
 from spmd_compiler.runtime.agreement import first_ranks_generator
 from spmd_compiler.sharding.mesh import Mesh, Placed, gathered
 from spmd_compiler.sharding.shards import held_positions
+from spmd_compiler.sharding.stages import is_elsewhere
 
 aten = torch.ops.aten
 
@@ -107,7 +108,7 @@ class _Target:
         return True
 
     def flush(self) -> None:
-        for write in self.pending if self.writable else ():
+        for write in self.pending if self.writable and not is_elsewhere(self.tensor.device_mesh) else ():
             write(self.tensor.to_local())
         self.pending = []
 

@@ -19,6 +19,7 @@ from spmd_compiler.base.options import suggestion
 from spmd_compiler.modules import adapters
 from spmd_compiler.modules.names import is_hugging_face, names_by_tensor, owner_of, uncompiled
 from spmd_compiler.sharding.mesh import Placed
+from spmd_compiler.sharding.stages import is_elsewhere
 lazy from spmd_compiler.api import conversions, hub
 
 # Constants that older releases of Hugging Face's models stored, and that are now computed.
@@ -59,7 +60,8 @@ class Weights:
         total = sum(x.numel() for x in shards)
         with tqdm(desc="Loading weights", total=total, unit="", unit_scale=True, disable=dist.get_rank() > 0) as bar:
             for x, shard in shards.items():
-                self._read(self.keys[x], shard)
+                if not is_elsewhere(shard.device_mesh):
+                    self._read(self.keys[x], shard)
                 bar.update(x.numel())
 
     def _read(self, keys: list[str], shard: DTensor) -> None:

@@ -21,6 +21,7 @@ from spmd_compiler.runtime import progress
 from spmd_compiler.sharding.layout import batch_axes
 from spmd_compiler.sharding.mesh import Mesh, Placed, cut_further
 from spmd_compiler.sharding.sizes import Symbols
+from spmd_compiler.sharding.stages import whole_mesh
 
 
 def create_state(tx: Any, traced: Any, list_count: int) -> None:
@@ -66,12 +67,12 @@ def _attribute(tx: Any, variable: Any, name: str) -> Any:
 
 def _axes_to_cut(tx: Any, parameters: list[torch.Tensor], mesh: DeviceMesh) -> list[int]:
     """Those that cut the batch, unless the step is faster there with a replicated update."""
-    data = [x for _, x, _ in inputs_of(tx) if isinstance(x, DTensor) and x.device_mesh == mesh]
+    data = [x for _, x, _ in inputs_of(tx) if isinstance(x, DTensor) and x.device_mesh == whole_mesh(mesh)]
     data = [x for x in data if not x.requires_grad and not isinstance(x, nn.Parameter)]
-    if not (axes := batch_axes(x.placements for x in data)):
+    if not (axes := [axis for axis in sorted(batch_axes(x.placements for x in data)) if mesh.size(axis) > 1]):
         return []
     options = parse_options(planned_options(parameters) | _given_options(tx), None, mesh.device_type, False)
-    cost = CostModel(Mesh(mesh), options.profile, Symbols())
+    cost = CostModel(Mesh(whole_mesh(mesh)), options.profile, Symbols())
     tokens = max(_per_rank(x) // (max(x.shape[-1], 1) if x.is_floating_point() and x.ndim else 1) for x in data)
 
     def stays_replicated(axis: int) -> bool:

@@ -105,7 +105,8 @@ def units_of(module: nn.Module) -> list[list[str]]:
         return not unit(name) and isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Embedding)
 
     names = sorted((name for name, _ in module.named_parameters(remove_duplicate=False)), key=lambda x: not is_early(x))
-    return [list(each) for _, each in itertools.groupby(names, unit)]
+    is_flat = not any(map(unit, names))  # then its children stand in for layers
+    return [list(each) for _, each in itertools.groupby(names, (lambda x: x.partition(".")[0]) if is_flat else unit)]
 
 
 @functools.lru_cache(maxsize=64)

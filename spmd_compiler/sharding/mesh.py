@@ -226,7 +226,7 @@ class Mesh:
         layout: Layout = (None,) * len(self.ranks)
         for index, (axes, placement) in enumerate(zip(self.axes_of(placed.mesh), placed.placements, strict=True)):
             for axis in axes:
-                if placement.is_replicate() or self.ranks[axis] == 1:
+                if placement.is_replicate() or 1 in (self.ranks[axis], placed.mesh.size(index)):
                     continue
                 state = None if 0 in shape else _state_of(placement, shape, layout, self.ranks[axis], self.ranks)
                 layout = with_state(layout, axis, state)

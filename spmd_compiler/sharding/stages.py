@@ -66,6 +66,7 @@ def _meshes(whole: DeviceMesh, pipeline: Pipeline) -> list[DeviceMesh]:
                 mesh = DeviceMesh.from_group(copy.copy(groups), whole.device_type, ranks, mesh_dim_names=names)
             else:
                 mesh = DeviceMesh(whole.device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=-1)
+                mesh._dim_group_names = []
         mesh._thread_id = pipeline, stage.number  # or DTensor's caches would confuse two stages of one rank
         vars(mesh)[_STAGE] = stage
         return mesh

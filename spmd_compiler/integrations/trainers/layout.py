@@ -13,10 +13,12 @@ from spmd_compiler.api.distribution import distribute
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import attach_plan, planned_state
 from spmd_compiler.modules.matching import Rules, match_rules
+from spmd_compiler.modules.pipeline import InPipeline, placed_by
 from spmd_compiler.modules.standard import parallel_dims, standard_rules
 from spmd_compiler.planning.plans import Plan
 from spmd_compiler.sharding.layout import batch_axes
 from spmd_compiler.sharding.mesh import Mesh, Placed, cut_further
+from spmd_compiler.sharding.stages import stage_of, whole_mesh
 
 type GivenRules = Rules | Plan | Callable[[nn.Module], Rules | Plan] | None
 type Placements = Mapping[str, tuple[Placement, ...]]
@@ -39,7 +41,7 @@ class Layout:
             batch = next(iter(given.inputs.values()))
         else:
             placements = match_rules(model, mesh, given or {}) | _present_placements(model)
-            shared = _tensor_parallel_axes(model, mesh, placements)
+            shared = _tensor_parallel_axes(model, mesh, placements) | _pipeline_axes(model, placements)
             batch = tuple(Replicate() if axis in shared else Shard(0) for axis in range(mesh.ndim))
         return Layout(Placed(mesh, batch), rules, frozenset(dict(model.named_parameters())))
 
@@ -63,7 +65,8 @@ class Layout:
             rules = present if is_distributed else self._standard_rules(model) | present
         wanted = rules.parameters if isinstance(rules, Plan) else match_rules(model, mesh, rules)
         replicated = Placed.replicated(mesh).placements
-        if any(present.get(name) != wanted.get(name, replicated) for name, _ in model.named_parameters()):
+        places = {name: placed_by(mesh, wanted.get(name, replicated)) for name, _ in model.named_parameters()}
+        if any(present.get(name) != placed.placements for name, placed in places.items()):
             distribute(model, mesh, rules)
         for x in model.parameters():
             if planned_state(x) is None:  # the update is a graph of its own, which sees no batch
@@ -86,7 +89,7 @@ class Layout:
 
 
 def _mesh_for(model: nn.Module, mesh: DeviceMesh | None, rules: Rules | Plan | None, device_type: str) -> DeviceMesh:
-    meshes = {x.device_mesh for x in model.parameters() if isinstance(x, DTensor)}
+    meshes = {whole_mesh(x.device_mesh) for x in model.parameters() if isinstance(x, DTensor)}
     if mesh is not None and not isinstance(mesh, DeviceMesh):
         raise SpmdError(f"mesh takes a DeviceMesh, as init_device_mesh makes it, not {mesh!r}")
     if len(meshes := meshes | {mesh} - {None}) > 1:
@@ -104,6 +107,12 @@ def _mesh_for(model: nn.Module, mesh: DeviceMesh | None, rules: Rules | Plan | N
 
 def _present_placements(model: nn.Module) -> dict[str, tuple[Placement, ...]]:
     return {name: tuple(x.placements) for name, x in model.named_parameters() if isinstance(x, DTensor)}
+
+
+def _pipeline_axes(model: nn.Module, placements: Placements) -> set[int]:
+    stages = (stage_of(x.device_mesh) for x in model.parameters() if isinstance(x, DTensor))
+    named = {axis for each in placements.values() for axis, p in enumerate(each) if isinstance(p, InPipeline)}
+    return named | {stage.pipeline.axis for stage in stages if stage}
 
 
 def _tensor_parallel_axes(model: nn.Module, mesh: DeviceMesh, placements: Placements) -> set[int]:

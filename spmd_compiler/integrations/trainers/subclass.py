@@ -66,6 +66,15 @@ class Innermost(ShardedCheckpoints):
     def _move_model_to_device(self, *_: Any) -> None:
         """Only its shards go there."""
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """With a group for each stage of a pipeline, its checkpoints would fit no other layout."""
+        with mock.patch.object(inspect.getmodule(transformers.Trainer), "has_mixed_dtensor", lambda _: False):
+            return super().create_optimizer(*args, **kwargs)
+
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        """The trainer would clip each stage of a pipeline by itself."""
+        return False
+
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
         reads_logits = return_outputs or self.compute_loss_func or self.label_smoother or model._forward_hooks
         with contextlib.nullcontext() if reads_logits else forward.only_the_loss():
