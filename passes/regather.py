@@ -11,6 +11,7 @@ from spmd_compiler.ir.notes import Notes, step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import free_of
 from spmd_compiler.rules.attention import NEVER_DRAW
+from spmd_compiler.rules.masked import masked_attention
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.routes import Move
 
@@ -58,7 +59,7 @@ def regather(program: Program, budget: int | None = None) -> None:
 def _gathered_keys(graph: fx.Graph) -> set[fx.Node]:
     """With the light ops between the gather and the attention. Whole, they would not shrink with a rank's share."""
     found: set[fx.Node] = set()
-    for op in NEVER_DRAW:
+    for op in (*NEVER_DRAW, masked_attention):
         for attention in graph.find_nodes(op="call_function", target=op):
             for node in attention.args[1:3]:
                 chain = [node]

@@ -22,6 +22,7 @@ from spmd_compiler.passes.dispatch import dispatch
 from spmd_compiler.passes.divide import divide
 from spmd_compiler.passes.emit import emit
 from spmd_compiler.passes.expand import expand
+from spmd_compiler.passes.fold_masks import fold_masks
 from spmd_compiler.passes.link import link
 from spmd_compiler.passes.micro_batch import micro_batch
 from spmd_compiler.passes.outline import outline
@@ -46,6 +47,7 @@ type Pass = Callable[[Program], None]
 PASSES: dict[Pass, verify.Check | None] = {
     find_regions: verify.regions_are_closed,
     simplify: None,
+    fold_masks: None,
     route_locally: None,
     stack: None,
     randomize: None,

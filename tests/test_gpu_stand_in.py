@@ -11,12 +11,16 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import spmd_compiler as spmd
 from spmd_compiler import compiler
+from spmd_compiler.compiler import watching
+from spmd_compiler.ir.nodes import is_heavy
+from spmd_compiler.ir.notes import strategy_of
 from spmd_compiler.local import noise
+from tests import test_dispatch
 from tests.compare import full, spread, trainable
 from tests.test_optimizers import NAMES as OPTIMIZERS
 from tools.gpu_stand_in import cubins, log, sweeps
 from tools.gpu_stand_in.ranks import Gpus
-from tools.gpu_stand_in.training import MUON_TOLERANCE, PROFILE, Training
+from tools.gpu_stand_in.training import KERNELS, MUON_TOLERANCE, PROFILE, Training
 
 SHARDED = {"*": Shard(0)}
 MEGATRON = {"[qkv].weight": Shard(0), "o.weight": Shard(1)}
@@ -269,3 +273,37 @@ def test_the_kernels_of_a_step_compile_for_an_h100(gpus):
     sources, _ = gpus.run(sources_of_a_step)
     binaries = cubins.compile_all(sources)
     assert len(binaries) == len(sources) > 1 and all(each.startswith(b"\x7fELF") for each in binaries)
+
+
+@on_gpus
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn", "masked"])
+def test_attention_on_a_cut_sequence(mesh, kernel):
+    length = 2048 if kernel == "masked" else 512
+
+    def attend(q, k):
+        at = torch.arange(length, device=q.device)
+        mask = (at[:, None] >= at) & (at[:, None] < at + 300) if kernel == "masked" else None
+        return F.scaled_dot_product_attention(q, k, k.flip(3), mask, is_causal=mask is None)
+
+    operands = [torch.randn(1, 1, length, 8).bfloat16() for _ in range(2)]
+    placed, plain = [spread(x.requires_grad_(), mesh, Shard(2)) for x in operands], [x.float() for x in operands]
+    with watching() as graphs, torch.nn.attention.sdpa_kernel(KERNELS.get(kernel, KERNELS["efficient"])):
+        out = torch.compile(attend, backend="spmd_eager", options={"profile": PROFILE})(*placed)
+        out.backward(out.detach())
+    (expected := attend(*plain)).backward(expected.detach())
+    for x, y in zip(full([out, *(x.grad for x in placed)]), [expected, *(x.grad for x in operands)], strict=True):
+        assert (x.cpu() - y).float().norm() < 0.02 * y.float().norm()
+    (node,) = [node for node in graphs[0].program.graph.nodes if is_heavy(node)]
+    assert strategy_of(node).options[0].cut.label == "m"
+
+
+@on_gpus
+def test_tokens_travel_to_their_experts(mesh):
+    with log.recording() as entries:
+        given = test_dispatch.arguments(torch.randint(4, (64,)), [Shard(0)], [Shard(0)])
+        placed = [spread(x, mesh, *placements) for x, *placements in given]
+        step = torch.compile(test_dispatch.mixture, backend="spmd_eager", options={"profile": PROFILE})
+        (out := step(*placed)).backward(out.detach())
+    (expected := test_dispatch.mixture(*(x for x, *_ in given))).backward(expected.detach())
+    assert_close([out, placed[0].grad, placed[2].grad], [expected, given[0][0].grad, given[2][0].grad])
+    assert sum("all_to_all" in each.op for each in entries.only(log.Start)) == 4

@@ -5,12 +5,16 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
+from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.rules.attention import NEVER_DRAW
+from spmd_compiler.rules.masked import masked_attention
 from tests.compare import check, trainable
+from tests.loops import gradients, loop_test
 from tests.ranks import on_ranks
 from tests.simulated import Traced
+from tests.test_micro_batches import decoder
 
 
 def attend(x, weight):
@@ -49,3 +53,29 @@ def test_symbolic_lengths_run_in_blocks(mesh):
     compiled = torch.compile(program, backend="spmd_eager", dynamic=True)
     for length in (300, 301, 77):
         check(mesh, program, *[(trainable(1, 1, length, 8), Shard(2)) for _ in range(2)], compiled=compiled)
+
+
+LENGTH = 2101
+POSITIONS = torch.arange(LENGTH)
+MASKS = {
+    "padding": ("llama", {}, {"attention_mask": torch.stack([POSITIONS >= 700, POSITIONS < 1500]).long()}),
+    "a window": ("mistral", {"sliding_window": 300}, {}),
+    "documents": ("llama", {}, {"position_ids": torch.stack([POSITIONS % 800, POSITIONS % 333])}),
+}
+
+
+@loop_test()
+@pytest.mark.parametrize("name", MASKS)
+def test_no_rank_holds_a_mask(devices, name):
+    kind, settings, inputs = MASKS[name]
+    model = devices.distribute(decoder(kind, 1, num_key_value_heads=1, **settings), {})
+    inputs = inputs | {"input_ids": torch.randint(1, 48, (2, LENGTH))}
+    inputs = {key: devices.place(x, Shard(1)) for key, x in inputs.items()}
+    with watching() as graphs:
+        logits = devices.compile(model)(**inputs, use_cache=False).logits
+        logits.square().sum().backward()
+    if devices.mesh:
+        values = [node.meta.get("val") for each in graphs for node in each.program.graph.nodes]
+        assert graphs[0].program.graph.find_nodes(op="call_function", target=masked_attention)
+        assert max(x.numel() for x in values if isinstance(x, torch.Tensor)) < LENGTH**2
+    return logits, [x / LENGTH for x in gradients(model)]

@@ -11,6 +11,7 @@ from spmd_compiler.rules import (  # noqa: F401
     factories,
     flex,
     indexing,
+    masked,
     matmul,
     pointwise,
     pooling,

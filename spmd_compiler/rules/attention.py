@@ -70,22 +70,22 @@ class AttentionDims:
         return Rule(operands, results, local=with_key_heads, spanning=spanning, chunked={"h"}, **KERNEL, **traits)
 
 
-def _arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+def arguments_by_name(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     """By name. The kernels take the same tensors in different orders."""
     named = dict(zip((formal.name for formal in op._schema.arguments), args, strict=False))
     return named | kwargs
 
 
-def _bias_of(given: dict[str, Any]) -> Any:
+def bias_of(given: dict[str, Any]) -> Any:
     return given.get("attn_mask", given.get("attn_bias"))
 
 
 def _is_triangular(given: dict[str, Any]) -> bool:
     is_square = given["query"].shape[2] == given["key"].shape[2]
-    return bool(given.get("is_causal")) and is_square and _bias_of(given) is None
+    return bool(given.get("is_causal")) and is_square and bias_of(given) is None
 
 
-def _call(op: Any, given: dict[str, Any], **changes: Any) -> Any:
+def call_kernel(op: Any, given: dict[str, Any], **changes: Any) -> Any:
     given = given | changes
     if "max_q" in given:
         given |= {"max_q": given["query"].shape[2], "max_k": given["key"].shape[2]}
@@ -96,14 +96,14 @@ def _call(op: Any, given: dict[str, Any], **changes: Any) -> Any:
     return op(*(given.get(x.name, x.default_value) for x in formals), **by_keyword)
 
 
-def _rows_as_taken(op: Any, logsumexp: Tensor, ndim: int) -> Tensor:
+def rows_as_taken(op: Any, logsumexp: Tensor, ndim: int) -> Tensor:
     """From a value for each query to the form in which the kernel has them."""
     if op in ALIGN_BIAS and (spare := -logsumexp.shape[2] % ROWS_ALIGNMENT):
         return pad_dim(logsumexp, 2, 0, spare, torch.inf)
     return logsumexp.contiguous()[(..., *[None] * (ndim - 3))]
 
 
-def _rows(logsumexp: Tensor, query: Tensor) -> Tensor:
+def rows_of(logsumexp: Tensor, query: Tensor) -> Tensor:
     return logsumexp.flatten(2).narrow(2, 0, query.shape[2])
 
 
@@ -111,16 +111,16 @@ def _forward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
     extras: list[Any] = []
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> tuple[Tensor, Tensor]:
-        out, logsumexp, *extras[:] = _call(
+        out, logsumexp, *extras[:] = call_kernel(
             site.op, given, query=query, key=key, value=value, is_causal=is_causal, **asked
         )
-        return out, _rows(logsumexp, query)
+        return out, rows_of(logsumexp, query)
 
     asked = {"compute_log_sumexp": True} if "compute_log_sumexp" in given else {}
     out, logsumexp = causal.forward(kernel, site.operands[0], given["query"], given["key"], given["value"])
     if asked and not given["compute_log_sumexp"]:
         return out, None, *extras
-    return out, _rows_as_taken(site.op, logsumexp, site.results[1].tensor.ndim), *extras
+    return out, rows_as_taken(site.op, logsumexp, site.results[1].tensor.ndim), *extras
 
 
 def _backward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
@@ -128,10 +128,10 @@ def _backward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
 
     def kernel(by_query: Sequence[Tensor], key: Tensor, value: Tensor, is_causal: bool) -> Sequence[Tensor]:
         own = dict(zip(names, by_query, strict=False))
-        own["logsumexp"] = _rows_as_taken(site.op, by_query[-1], given["logsumexp"].ndim)
-        return _call(site.op, given, key=key, value=value, is_causal=is_causal, **own)
+        own["logsumexp"] = rows_as_taken(site.op, by_query[-1], given["logsumexp"].ndim)
+        return call_kernel(site.op, given, key=key, value=value, is_causal=is_causal, **own)
 
-    by_query = [*map(given.get, names), _rows(given["logsumexp"], given["query"])]
+    by_query = [*map(given.get, names), rows_of(given["logsumexp"], given["query"])]
     gradients = causal.backward(kernel, site.operands[1], by_query, given["key"], given["value"])
     return *gradients, *[None] * (len(site.results) - 3)
 
@@ -149,11 +149,11 @@ def _masked_by_bias(site: Site, query: Tile, key: Tile, given: dict[str, Any]) -
 
 
 def _forward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tuple:
-    given = _arguments(site.op, args, kwargs)
+    given = arguments_by_name(site.op, args, kwargs)
     if is_triangular and site.axes("m"):
         return _forward_in_blocks(site, given)
     given = _masked_by_bias(site, site.operands[0], site.operands[1], given)
-    made = _call(site.op, given)
+    made = call_kernel(site.op, given)
     return _merged(site, *made, given["attn_mask"]) if site.axes("n") else made
 
 
@@ -170,10 +170,10 @@ def _merged(site: Site, out: Tensor, logsumexp: Tensor, bias: Tensor) -> tuple[T
 
 
 def _backward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tuple:
-    given = _arguments(site.op, args, kwargs)
+    given = arguments_by_name(site.op, args, kwargs)
     if is_triangular and site.axes("m"):
         return _backward_in_blocks(site, given)
-    return _call(site.op, _masked_by_bias(site, site.operands[1], site.operands[2], given))
+    return call_kernel(site.op, _masked_by_bias(site, site.operands[1], site.operands[2], given))
 
 
 def _aligned(bias: Tensor) -> Tensor:
@@ -206,9 +206,9 @@ def _dims_and_traits(op: Any, given: dict[str, Any], products: int) -> tuple[Att
 
 
 def _rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
-    given = _arguments(op, args, kwargs)
+    given = arguments_by_name(op, args, kwargs)
     d, traits = _dims_and_traits(op, given, products=2)
-    operands = [d.query, d.key, d.key, *[d.scores] * isinstance(_bias_of(given), TensorType)]
+    operands = [d.query, d.key, d.key, *[d.scores] * isinstance(bias_of(given), TensorType)]
     rows = d.query if "cudnn" in op.name() else d.rows
     results = [d.query, rows if given.get("compute_log_sumexp", True) else None]
     results += [None] * (len(op._schema.returns) - 2)
@@ -218,7 +218,7 @@ def _rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
 
 
 def _gradient_rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
-    given = _arguments(op, args, kwargs)
+    given = arguments_by_name(op, args, kwargs)
     d, traits = _dims_and_traits(op, given, products=5)
     by_name = {"key": d.key, "value": d.key, "attn_bias": d.scores, "attn_mask": d.scores}
     by_name |= dict.fromkeys(("grad_out", "grad_out_", "query", "out", "logsumexp"), d.query)
