@@ -40,8 +40,9 @@ def assign_stages(program: Program) -> None:
         _follow_readers(program, node, late)
     at_hand = collections.defaultdict(set)
     for node in [*program.inputs, *forward]:
-        for source in (node, *sources_of(node)) if Notes(node).stage is not None else ():
-            at_hand[source].add(Notes(node).stage)
+        if (number := Notes(node).stage) is not None:
+            for source in (node, *sources_of(node)):
+                at_hand[source].add(number)
     for node in (node for node in ops if node in late):
         Notes(node).flows_back = True
         Notes(node).stage = (

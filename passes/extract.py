@@ -95,13 +95,18 @@ def extract(
             Notes(node).is_carried = Notes(node).is_carried or node.op != "placeholder"
     else:
         results = list(map(result, program.outputs))
-    for node in reversed([*leading, *reads.values(), *totals.values()]):
-        next(iter(graph.nodes)).prepend(node) if next(iter(graph.nodes)) is not node else None
-    graph.output(tuple(results))
+    output = graph.output(tuple(results))
+    for node in [
+        *leading,
+        *reads.values(),
+        *totals.values(),
+        *(x for x in graph.nodes if x.op not in ("placeholder", "output")),
+    ]:
+        output.prepend(node)
     module = fx._lazy_graph_module._LazyGraphModule(program.module, graph)
     demands = (None,) * len(results) if present is None else program.demands
     section = dataclasses.replace(program, module=module, demands=demands, agreement=None, is_section=True)
-    keep_layouts(section, graph.output_node())
+    keep_layouts(section, output)
     if free is not None:  # what was worth keeping has been gathered before the first turn
         regather(section, budget=0)
     stage = next((Notes(node).stage for node in nodes if free is not None), None)
@@ -123,5 +128,5 @@ def _add_to(program: Program, node: fx.Node, total: fx.Node) -> None:
     keep_layouts(program, node)
     types, notes = [program.type_of(x) for x in node.args], Notes(node)
     assert notes.strategy
-    notes.strategy = Strategy(Factorings(program).of(node, types, types[:1]), notes.strategy.options)
+    notes.strategy = Strategy(Factorings(program).of(node, types, [types[0]]), notes.strategy.options)
     notes.replaces_its_operand = True

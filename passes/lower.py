@@ -130,7 +130,7 @@ class Lowering(fx.Interpreter):
     def call_function(self, target: Any, args: tuple, kwargs: dict) -> Any:
         node = self.node
         if target is start_bucket and len(args) > 1:
-            waits = [dispatch.start(x, *route, bucket_of(node).channel.axis) for x, route in zip(*args, strict=True)]
+            waits = [dispatch.start(bucket_of(node).channel.axis, x, *route) for x, route in zip(*args, strict=True)]
             return lambda index: waits[index]()
         if target is ops.routes:
             return self._routes(*args)

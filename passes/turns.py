@@ -79,11 +79,11 @@ class Turns:
             for x in program.graph.nodes
             if x in prepared and is_tensor(x) and x.op != "placeholder" and not is_remade(x)
         ]
-        kept, dropped = set[fx.Node](), []
+        kept, dropped = set[fx.Node](), set[fx.Node]()
         for node in sorted(read, key=lambda node: node not in gathered):
             if stages := {Notes(x).stage for x in readers_of(node) if x in self.by_turn}:
                 is_sent = stages != {Notes(node).stage}
-                kept.add(node) if is_sent or self._affords(node, local_bytes(program, node)) else dropped.append(node)
+                (kept if is_sent or self._affords(node, local_bytes(program, node)) else dropped).add(node)
         self.sunk = ancestors(dropped, lambda node: node in prepared and node.op != "placeholder" and node not in kept)
 
     def _keep_gradients(self) -> None:

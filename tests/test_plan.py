@@ -179,6 +179,38 @@ def test_files_of_each_format_open(tmp_path, version, interference):
     assert (profile.ranks_per_node, profile.interference) == (2, interference)
 
 
+def staged_plan():
+    model, x = network(layers=8)
+    pinned = spmd.standard_rules(model, fully_sharded="dp", pipeline="tp")
+    return model, x, spmd.plan(model, x, {"dp": 2, "tp": 2}, hardware="cpu", pinned=pinned, batch={"dp": Shard(0)})
+
+
+def train_on_stages(mesh):
+    plan, (reference, x) = spmd.Plan.load(STORED / "plan_3.json"), network(layers=8)
+    model = spmd.distribute(copy.deepcopy(reference), mesh, plan)
+    assert sum(p.to_local().numel() for p in model.parameters()) < 0.3 * sum(p.numel() for p in model.parameters())
+    rows = distribute_tensor(x := torch.randn(16, *x.shape[1:]), mesh, plan.inputs["0"])
+    with torch.no_grad():
+        assert_close(torch.compile(model, backend="spmd_eager")(rows), reference(x))
+
+
+def test_a_plan_with_stages(tmp_path):
+    _, _, plan = staged_plan()
+    assert "pipeline of 4 stages" in str(plan) and plan.options["micro_batches"] >= 8
+    assert re.search(r"rank 1 +\|.*F.*I.*W", str(plan.report)) and "Schedule" in plan.report.html()
+    plan.save(tmp_path / "plan.json")
+    assert spmd.Plan.load(tmp_path / "plan.json") == plan
+    run((2, 2), train_on_stages)
+
+
+def test_a_plan_says_why_others_lost_and_what_would_fit():
+    model, x = network(layers=3)
+    plan = spmd.plan(model, x, {"dp": 4}, int(0.8 * spmd.plan(model, x, {"dp": 4}).peak_bytes))
+    assert "micro-batches" in str(plan) and any("it needs" in each for each in plan.rivals)
+    with pytest.raises(spmd.SpmdError, match=r"micro-batches.*would help"):
+        spmd.plan(model, x, {"dp": 4}, 1000)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_plan_saved_on_windows(tmp_path, encoding):
     (tmp_path / "plan.json").write_text((STORED / "plan_1.json").read_text(), encoding, newline="\r\n")
@@ -189,7 +221,7 @@ def test_a_plan_saved_on_windows(tmp_path, encoding):
     ("change", "message"),
     [
         (lambda text: text[:-40], "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "format version 3"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "format version 4"),
         (lambda text: text.replace('"version": 1', '"version": "1"'), "not a number"),
         (lambda text: text.replace('"inputs"', '"input"'), "the entry 'inputs' is missing"),
         (lambda text: re.sub(r'"dp": \d', '"dp": 7', text), "does not exist"),

@@ -47,20 +47,21 @@ def explained(plan, model, x, mesh, **settings):
         {"make_optimizer": torch.optim.Adagrad},
     ],
 )
-def test_a_plan_predicts_what_explain_reports(fake_mesh, settings):
+@pytest.mark.parametrize("micro_batches", [1, None])
+def test_a_plan_predicts_what_explain_reports(fake_mesh, settings, micro_batches):
     (model, x), mesh = network(layers=3), fake_mesh(dp=4)
     step = training(model, **settings)
     free = spmd.plan(step, x, mesh)
-    plan = spmd.plan(step, x, mesh, int(0.8 * free.peak_bytes))
+    plan = spmd.plan(step, x, mesh, int(0.8 * free.peak_bytes), micro_batches=micro_batches)
     report = explained(plan, model, x, mesh, **settings)
-    assert plan.options["recompute"]
+    assert plan.options["recompute"] if micro_batches else plan.options["micro_batches"] > 1
     assert (report.seconds, report.peak_bytes) == pytest.approx((plan.seconds, plan.peak_bytes), rel=1e-3)
 
 
 @pytest.mark.parametrize("parts", [1, 2])
 def test_so_does_one_in_which_layers_stand_for_others(fake_mesh, parts):
     model, mesh = network(layers=6, width=512)[0], fake_mesh(dp=4)
-    x, pins = torch.empty(4096, 2, 512), dict(pinned={"*": Shard(0)}, batch=Shard(0))
+    x, pins = torch.empty(4096, 2, 512), dict(pinned={"*": Shard(0)}, batch=Shard(0), micro_batches=1)
     step = training(model, parts=parts)
     plan = spmd.plan(step, x, mesh, int(0.85 * spmd.plan(step, x, mesh, **pins).peak_bytes), **pins)
     assert 0 < len(plan.options["recompute"]) < 6

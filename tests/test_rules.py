@@ -7,6 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import Shard
 
 import spmd_compiler as spmd
+from spmd_compiler.rules import masked
 from spmd_compiler.rules.factoring import Factoring, LabelCut
 from spmd_compiler.rules.notation import RULES
 from spmd_compiler.sharding import ops
@@ -37,6 +38,25 @@ def attention_calls():
         saved = forward(q, k, v, 0.0, causal, attn_mask=mask)
         backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         yield backward, (r(3, 4, 5, 8), q, k, v, *saved, 0.0, causal), {"attn_mask": mask}
+
+    q, k, v = r(2, 4, 6, 8), r(2, 2, 6, 8), r(2, 2, 6, 8)
+    yield forward, (q, k, v, 0.0, True), {}
+    yield backward, (r(2, 4, 6, 8), q, k, v, *forward(q, k, v, 0.0, True), 0.0, True), {}
+    mask = [torch.arange(6)[:, None], ints(4, 2, 1, 1, 6), torch.tensor(0.0), torch.tensor(-torch.inf)]
+    mask = mask, masked.encoded([(aten.ge.Tensor, [[0], [1]]), (aten.where.self, [[4], [2], [3]])]), None
+    yield masked.masked_attention, (q, k, v, *mask), {}
+    yield (
+        masked.masked_attention_backward,
+        (r(2, 4, 6, 8), q, k, v, *masked.masked_attention(q, k, v, *mask), *mask),
+        {},
+    )
+
+
+def stacked_calls():
+    yield ops.stack, ([r(4, 5), r(4, 5)],), {}
+    yield ops.unstack, (r(2, 4, 5),), {}
+    yield aten.addmm.default, (r(4, 6), r(4, 5), r(5, 6)), {"beta": 2}
+    yield aten.baddbmm.default, (r(3, 4, 6), r(3, 4, 5), r(3, 5, 6)), {"alpha": 2}
 
 
 def convolution_calls():
@@ -198,7 +218,7 @@ def calls():
     in_blocks = torch.tensor([[8, 8, 16, 16], [0, 8, 8, 16]], dtype=torch.int32)
     for pair in [(h(32, 16), h(4, 16, 16)), (h(32, 16).t(), h(32, 16))]:
         yield ops.grouped_in_blocks, ("aten::_grouped_mm", [*pair, in_blocks]), {}
-    yield from (*attention_calls(), *convolution_calls(), *image_calls())
+    yield from (*attention_calls(), *stacked_calls(), *convolution_calls(), *image_calls())
 
 
 @torch.library.impl("spmd::grouped_in_blocks", "CPU")
@@ -220,6 +240,7 @@ def test_every_candidate(op, args, kwargs):
 
 def test_every_rule_is_covered():
     tested_in_programs = {aten.empty.memory_format, aten.empty_strided.default, ops.random, ops.suffix_sum}
+    tested_in_programs |= {ops.rows_like, ops.at_experts}
     built_in = {
         op for op in RULES if op.namespace in ("aten", "prims", "spmd") and torch._C._dispatch_has_kernel(op.name())
     }

@@ -73,7 +73,7 @@ _library.impl("exchange_rows", _exchange, "CompositeExplicitAutograd")
 torch.library.register_fake(exchange_rows, lambda x, counts, rows, *_: x.new_empty(rows, *x.shape[1:]))
 
 
-def start(x: Tensor, counts: Tensor, order: Tensor, rows: Any, back: bool, axis: int) -> Any:
+def start(axis: int, x: Tensor, counts: Tensor, order: Tensor, rows: Any, back: bool) -> Any:
     """On shards of one block. Returns what waits for the result."""
     if back:
         pending = exchange_rows(x[0].index_select(0, order[0]), counts[0], rows, True, axis_name(axis))

@@ -77,7 +77,7 @@ def pipeline_placements(module: nn.Module, schedule: str | None) -> dict[str, In
     if schedule not in (None, *SCHEDULES):
         raise SpmdError(f"there is no schedule {schedule!r}{suggestion(str(schedule), list(SCHEDULES), cutoff=0)}")
     members = units_of(module)
-    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", 0)
 
     def work(name: str) -> float:
         x, owner = module.get_parameter(name), module.get_submodule(name.rpartition(".")[0])

@@ -154,7 +154,7 @@ def _forward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tupl
         return _forward_in_blocks(site, given)
     given = _masked_by_bias(site, site.operands[0], site.operands[1], given)
     made = call_kernel(site.op, given)
-    return _merged(site, *made, given["attn_mask"]) if site.axes("n") else made
+    return _merged(site, made[0], made[1], given["attn_mask"]) if site.axes("n") else made
 
 
 def _merged(site: Site, out: Tensor, logsumexp: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

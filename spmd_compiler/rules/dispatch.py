@@ -105,6 +105,6 @@ def _at_experts(name: str, operands: list[TensorType], blocks: list[int], transp
 
         return list(itertools.starmap(joined, enumerate(zip(*found, strict=True))))
 
-    formulas = {side: list(map(relabelled, getattr(rule, side))) for side in ("operands", "results")}
+    formulas: dict[str, Any] = {side: list(map(relabelled, getattr(rule, side))) for side in ("operands", "results")}
     aligned = dict.fromkeys("mkn", 16)
     return dataclasses.replace(rule, local=local, whole={"own"}, chunked=(), aligned=aligned, **formulas)
