@@ -306,4 +306,4 @@ def test_tokens_travel_to_their_experts(mesh):
         (out := step(*placed)).backward(out.detach())
     (expected := test_dispatch.mixture(*(x for x, *_ in given))).backward(expected.detach())
     assert_close([out, placed[0].grad, placed[2].grad], [expected, given[0][0].grad, given[2][0].grad])
-    assert sum("all_to_all" in each.op for each in entries.only(log.Start)) == 4
+    assert sum(each.op == "alltoall_base" for each in entries.only(log.Start)) == 4

@@ -2,11 +2,13 @@
 
     python -m tools.bench_scale [JOB ...] [--link MEGABYTES_PER_SECOND]
 
-The contenders take turns in one pair of processes, and the medians are printed. Run nothing else meanwhile.
+The contenders take turns in one pair of processes, and the medians are printed. The compiler's profile has the link's
+rate. Run nothing else meanwhile.
 """
 
 import argparse
 import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -22,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import spmd_compiler as spmd
+from spmd_compiler.base.profiles import PROFILES, Link
 from tests import ranks
 from tools.processes import allocated_during, limit_link, median_seconds
 
@@ -152,15 +155,19 @@ def by_hand(job: str, model: nn.Module, mesh: DeviceMesh, x: Tensor) -> Step:
     return step
 
 
-def measure(mesh: DeviceMesh, job: str) -> str:
+def measure(mesh: DeviceMesh, job: str, link: float | None) -> str:
     _, shape, dim = JOBS[job]
+    profile = dataclasses.replace(PROFILES["cpu"], **{"inside_node": Link(5e-4, link * 1e6)} if link else {})
     model, x = network(job), distribute_tensor(torch.randn(*shape, WIDTH), mesh, [Shard(dim)])
     steps = {
         "peer": by_hand(job, copy.deepcopy(model), mesh, x.to_local()),
-        "spmd": ours(copy.deepcopy(model), mesh, x),
+        "spmd": ours(copy.deepcopy(model), mesh, x, profile=profile),
     }
     if job == "micro_batches":
-        steps |= {"whole": steps["spmd"], "spmd": ours(copy.deepcopy(model), mesh, x, micro_batches=PARTS)}
+        steps |= {
+            "whole": steps["spmd"],
+            "spmd": ours(copy.deepcopy(model), mesh, x, profile=profile, micro_batches=PARTS),
+        }
     first, losses = {}, {}
     for name, step in steps.items():
         start, losses[name] = time.perf_counter(), step()
@@ -201,7 +208,14 @@ def main() -> None:
     print(f"| Job | By hand | This compiler | Speed-up | MiB for a step: by hand, ours | |\n{'|---' * 6}|")
     for job in arguments.jobs:
         run = functools.partial(ranks.run, (RANKS,))
-        print((run(bench_scale.measure, job=job) if job in JOBS else run(bench_scale.attention_memory))[0], flush=True)
+        print(
+            (
+                run(bench_scale.measure, job=job, link=arguments.link)
+                if job in JOBS
+                else run(bench_scale.attention_memory)
+            )[0],
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,23 +1,19 @@
-"""Plans large models for H100 clusters, and predicts the standard hand-written layouts under the same cost model.
+"""Plans large models for H100 clusters, and prices their published recipes on the same timeline.
 
 python -m tools.cluster_plans [NAME ...]
 """
 
-import resource
 import sys
 import time
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import transformers as hf
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Shard
 
 import spmd_compiler as spmd
-from spmd_compiler.passes.emit import emit
-from spmd_compiler.planning import planner
 
-MEMORY = "70GiB"
+MEMORY = "72GiB"
 
 
 def llama(width, inner, layers):
@@ -25,62 +21,56 @@ def llama(width, inner, layers):
     return hf.LlamaConfig(**sizes, num_key_value_heads=8, vocab_size=128256, use_cache=False)
 
 
+QWEN3_235B = hf.Qwen3MoeConfig(
+    **dict(hidden_size=4096, num_hidden_layers=94, num_attention_heads=64, num_key_value_heads=4, head_dim=128),
+    **dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536, vocab_size=151936),
+    use_cache=False,
+    experts_implementation="grouped_mm",
+)
+
+
 class Job(NamedTuple):
+    """The names of the mesh say what the recipe does along each dimension. The planner is free."""
+
     config: hf.PretrainedConfig
     mesh: dict
     batch: int
     length: int
-    dtype: torch.dtype = torch.float32  # of the weights; compute is in bfloat16
 
 
 JOBS = {
-    "8B": Job(llama(4096, 14336, 32), {"dp": 8, "tp": 8}, 16, 8192),
-    "8B-4096": Job(llama(4096, 14336, 32), {"dp": 512, "tp": 8}, 1024, 8192),
-    "70B": Job(llama(8192, 28672, 80), {"replica": 2, "dp": 16, "tp": 8}, 128, 8192),
-    "405B": Job(llama(16384, 53248, 126), {"dp": 512, "tp": 8}, 512, 8192),
-    "Mixtral": Job(hf.MixtralConfig(use_cache=False), {"dp": 8, "tp": 8}, 64, 4096, torch.bfloat16),
+    # torchtitan's benchmarks
+    "8B": Job(llama(4096, 14336, 32), {"dp": 8}, 16, 8192),
+    "70B": Job(llama(8192, 28672, 80), {"dp": 32, "tp": 8}, 512, 8192),
+    # "The Llama 3 Herd of Models", table 4
+    "405B": Job(llama(16384, 53248, 126), {"pp": 16, "dp": 64, "tp": 8}, 2048, 8192),
+    "405B-128k": Job(llama(16384, 53248, 126), {"pp": 16, "dp": 8, "cp": 16, "tp": 8}, 128, 131072),
+    # Megatron's shape for it: 8 stages, and the experts over 32 ranks
+    "Qwen3-235B": Job(QWEN3_235B, {"pp": 8, "ep": 32}, 2048, 4096),
 }
 
 
-def by_hand(model, mesh):
-    """The rules and the batch's layout of each standard recipe."""
-    data = {name: Shard(0) for name in mesh if name != "tp"}
-    both = spmd.standard_rules(model, fully_sharded="dp", tensor_parallel="tp")
-    everywhere = [Shard(0)] * len(mesh)
-    return {
-        "data parallel": ({"*": [Replicate()] * len(mesh)}, everywhere),
-        "hybrid sharded": ({"*": {"tp": Shard(0)}}, everywhere),
-        "fully sharded": ({"*": everywhere}, everywhere),
-        "fully sharded, context": ({"*": everywhere}, data | {"tp": Shard(1)}),
-        "data, tensor": (spmd.standard_rules(model, tensor_parallel="tp"), data),
-        "fully sharded, tensor": (both, data),
-    }
+def recipe(model, mesh):
+    """Pins for `plan`, which still chooses the micro-batches and what to recompute."""
+    jobs = {"fully_sharded": "ep" if "ep" in mesh else "dp", "tensor_parallel": "tp", "pipeline": "pp"}
+    jobs = {job: name for job, name in jobs.items() if name in mesh}
+    rules = spmd.standard_rules(model, **jobs, schedule="interleaved" if "pp" in mesh else None)
+    return {"pinned": rules, "batch": {name: Shard(int(name == "cp")) for name in mesh if name in ("dp", "ep", "cp")}}
 
 
 def measure(name):
     job = JOBS[name]
     with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(job.config, dtype=job.dtype)
+        model = hf.AutoModelForCausalLM.from_config(job.config)
         inputs = {key: torch.empty(job.batch, job.length, dtype=torch.int64) for key in ("input_ids", "labels")}
-
-    def plan(**pins):
-        return spmd.plan(model, inputs, job.mesh, MEMORY, hardware="h100", autocast=torch.bfloat16, **pins)
-
-    marks = [time.perf_counter()]
-    with mock.patch.object(planner, "_as_plan", wraps=planner._as_plan) as chosen:
-        best = plan(progress=lambda _: marks.append(time.perf_counter()))
-    marks.append(time.perf_counter())
-    emit(chosen.call_args.args[1].trial.scheduled(0))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"\n{name} on {job.mesh}, {job.batch} x {job.length} tokens\n{best}")
-    print(f"  traced in {marks[2] - marks[0]:.1f} s, searched in {marks[-1] - marks[2]:.1f} s, ", end="")
-    print(f"lowered in {time.perf_counter() - marks[-1]:.1f} s; the process has peaked at {peak:.2f} GiB")
-    for recipe, (rules, batch) in by_hand(model, job.mesh).items():
+    print(f"\n{name} on {job.mesh}, {job.batch} x {job.length} tokens")
+    for title, pins in {"The recipe": recipe(model, job.mesh), "The plan": {}}.items():
+        start = time.perf_counter()
         try:
-            predicted = f"{plan(pinned=rules, batch=batch).seconds:.3f} s"
+            found = spmd.plan(model, inputs, job.mesh, MEMORY, hardware="h100", autocast=torch.bfloat16, **pins)
         except spmd.SpmdError as error:
-            predicted = str(error).partition(".")[0]
-        print(f"  {recipe}: {predicted} (the plan: {best.seconds:.3f} s)", flush=True)
+            found = error
+        print(f"{title}, after {time.perf_counter() - start:.0f} s. {found}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from spmd_compiler.solver.elimination import Problem
 from spmd_compiler.solver.ties import leaders_of
 from spmd_compiler.solver.vertices import Value, Vertex
 
+MOST_KEPT = 8  # buckets of weights
 IMPOSSIBLE = 1e6  # seconds
 LAST_RESORT = 1e3  # times its true cost, for moving a value that is to stay where it is
 MOVED_RESULT = 1.05  # rather move the gradient of a result, which may never come, than the result
@@ -47,8 +48,8 @@ class Pricing:
         self.early = free_of(program.graph, heavy.__contains__)
         self.immovable = self._narrow_gradients(weight_gradients(program))
         weights = sum(local_bytes(program, x) * Notes(x).repeats for x in program.inputs if Notes(x).is_weight)
-        # Then each micro-batch gathers the weights and reduces the gradients.
-        self.is_short = program.mesh.time is not None and weights > program.options.profile.keep_gathered_bytes
+        # Then each micro-batch gathers and reduces. It does not go by the budget, which `plan` sets after solving.
+        self.is_short = program.mesh.time is not None and weights > MOST_KEPT * program.options.profile.bucket_bytes
         self.memory_price = program.options.memory_price
         self.saved = _saved_values(vertices) if self.memory_price else set()
         self._edge = program.memo(_cached, _edge_costs, self.cost)
