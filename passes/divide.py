@@ -5,13 +5,12 @@ the stages exchange values. All is done as late as it can be. A pass makes anew 
 """
 
 import collections
-import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from torch import SymInt, fx
 
-from spmd_compiler.ir.course import Begin, Collect, Course, Event, Finish, Meet, Message, Post, Run, Section
+from spmd_compiler.ir.course import Begin, Collect, Course, Event, Finish, Meet, Message, Post, Run
 from spmd_compiler.ir.nodes import (
     accumulate,
     collect,
@@ -22,13 +21,12 @@ from spmd_compiler.ir.nodes import (
 )
 from spmd_compiler.ir.notes import Notes, step_of
 from spmd_compiler.ir.program import Program
-from spmd_compiler.ir.rewriting import ancestors
 from spmd_compiler.passes.assign_stages import copy_what_leaves, runs_on_all_stages
 from spmd_compiler.passes.extract import extract
+from spmd_compiler.passes.parts import Parts, ends_a_pass
 from spmd_compiler.passes.pieces import is_remade
 from spmd_compiler.passes.turns import Turns
 from spmd_compiler.sharding.mesh import Placed
-from spmd_compiler.sharding.schedules import Action
 from spmd_compiler.sharding.stages import stage_of
 
 
@@ -37,13 +35,6 @@ class _When(NamedTuple):
 
     phase: int
     hop: int
-
-
-class _Part(NamedTuple):
-    """Of a pass."""
-
-    kind: str
-    stage: int
 
 
 def divide(program: Program) -> None:
@@ -69,7 +60,7 @@ class _Divider:
         ends: dict[int, list[fx.Node]] = collections.defaultdict(list)
         for node in sorted(self.when, key=self.position.__getitem__):
             if node.op == "call_function":
-                (ends[self.when[node].phase] if _ends_a_pass(node) else once[self.when[node]]).append(node)
+                (ends[self.when[node].phase] if ends_a_pass(node) else once[self.when[node]]).append(node)
         for phase in range(max(when.phase for when in self.when.values()), -1, -1):
             if ends[phase]:
                 self._add_pass(ends[phase])
@@ -81,14 +72,14 @@ class _Divider:
 
     def _rank_of(self, node: fx.Node) -> int | None:
         stage = Notes(node).stage
-        return None if stage is None or not self.schedule else self.schedule.rank_of(stage)
+        if stage is None or not self.schedule:
+            return 0 if ends_a_pass(node) else None
+        return self.schedule.rank_of(stage)
 
     def _ranks_of(self, node: fx.Node) -> Collection[int]:
         """Where it runs."""
         if (rank := self._rank_of(node)) is not None:
             return [rank]
-        if _ends_a_pass(node):
-            return [0]
         is_everywhere = is_input_write(node) or (self.schedule and runs_on_all_stages(self.program, node))
         return self.ranks if is_everywhere else self.needed_by[node]
 
@@ -110,7 +101,7 @@ class _Divider:
         passes: dict[fx.Node, int] = {}  # the earliest that needs it
 
         def need(source: fx.Node, when: _When, ranks: Collection[int], is_apart: bool = False) -> None:
-            home = self._rank_of(source) if not _ends_a_pass(source) else self._rank_of(source) or 0
+            home = self._rank_of(source)
             is_sent = home is not None and any(rank != home for rank in ranks)
             hop = when.hop + (is_sent or is_apart or self._crosses_stages(source))
             self.when[source] = max(self.when.get(source, last), _When(when.phase, hop))
@@ -125,14 +116,14 @@ class _Divider:
             if (
                 is_input_write(node)
                 or is_ordered(node)
-                or (is_effect and node not in self.turns.by_turn and not _ends_a_pass(node))
+                or (is_effect and node not in self.turns.by_turn and not ends_a_pass(node))
             ):
                 self.when.setdefault(node, last)
                 self.needed_by[node].update(self.ranks if self._rank_of(node) is None else ())
             if is_ordered(node):
                 self.when[node], later_draw = max(self.when[node], self.when.get(later_draw, last)), node
-            if node in passes or (_ends_a_pass(node) and node in self.when):
-                phase = self.when[node].phase if _ends_a_pass(node) else passes[node]
+            if node in passes or (ends_a_pass(node) and node in self.when):
+                phase = self.when[node].phase if ends_a_pass(node) else passes[node]
                 for source in self._sources(node, in_pass=True):
                     if source in self.turns.by_turn:
                         passes[source] = max(passes.get(source, 0), phase)
@@ -185,8 +176,7 @@ class _Divider:
     def _exchange(self, nodes: list[fx.Node]) -> None:
         posts = [Post([], []) for _ in self.ranks]
         for node in nodes:
-            if self._rank_of(node) is not None or _ends_a_pass(node):
-                (home,) = self._ranks_of(node)
+            if (home := self._rank_of(node)) is not None:
                 for rank in sorted(self.needed_by[node] - {home}):
                     posts[home].sends.append(Message(node, None, rank))
                     posts[rank].receives.append(Message(node, None, home))
@@ -194,83 +184,12 @@ class _Divider:
             events += [post, Finish(post)] if post.sends or post.receives else []
 
     def _add_pass(self, ends: list[fx.Node]) -> None:
-        count = self.program.mesh.ranks[-1]
-        parts, sent = self._parts(ends)
-        actions = self.schedule.actions(count) if self.schedule else [[Action("F", 0, turn) for turn in range(count)]]
+        parts = Parts(self.program, self.turns, ends)
         for rank, events in enumerate(self.events):
             own = [node for node in ends if rank in self._ranks_of(node)]
             events += [Begin(node) for node in own if node.target is accumulate]
-            events += self._follow(actions[rank], parts, sent)
+            events += parts.events(rank)
             events += [Collect(node) for node in own if node.target is collect]
-
-    def _follow(
-        self, actions: list[Action], parts: dict[_Part, Section], sent: dict[_Part, list[fx.Node]]
-    ) -> Iterator[Event]:
-        posts: dict[Action, Post] = {}
-        for kind, stage, turn in actions:
-            verb, _, way = kind.rpartition("_")
-            part, onward = _Part("I" if way == "B" else way, stage), 1 if way == "F" else -1
-            if verb in ("SEND", "RECV"):
-                assert self.schedule
-                peer = stage + (onward if verb == "SEND" else -onward)
-                values = sent.get(part if verb == "SEND" else part._replace(stage=peer), [])
-                if messages := [Message(value, turn, self.schedule.rank_of(peer)) for value in values]:
-                    post = Post(messages, []) if verb == "SEND" else Post([], messages)
-                    yield posts.setdefault(Action(f"{verb}_{part.kind}", stage, turn), post)
-                continue
-            if post_ := posts.pop(Action(f"{'SEND' if verb else 'RECV'}_{part.kind}", stage, turn), None):
-                yield Finish(post_)
-            for each in () if verb else [part, *[part._replace(kind="W")] * (kind == "B")]:
-                if each in parts:
-                    yield Run(parts[each], turn)
-
-    def _parts(self, ends: list[fx.Node]) -> tuple[dict[_Part, Section], dict[_Part, list[fx.Node]]]:
-        """The sections of one pass, and what each hands to the next stage on its way."""
-        by_turn = self.turns.by_turn
-        body = ancestors(ends, by_turn.__contains__)
-        free = {x for x in body if is_remade(x) or (self.schedule and Notes(x).stage is None and not _ends_a_pass(x))}
-        free |= self.turns.sunk
-
-        def sources(node: fx.Node) -> Iterator[fx.Node]:
-            for source in node.all_input_nodes:
-                yield from (
-                    sources(source)
-                    if source in free and is_remade(source)
-                    else [source] * (source in body and source not in free)
-                )
-
-        nodes = sorted(body - free, key=self.position.__getitem__)
-        part = {x: _Part("I" if Notes(x).flows_back else "F", Notes(x).stage or 0) for x in nodes}
-        for node in filter(_ends_a_pass, nodes):  # it may follow a view
-            part[node] = next((part[x] for x in sources(node)), part[node])
-        sent: dict[_Part, dict[fx.Node, None]] = collections.defaultdict(dict)
-        for node in nodes:
-            for source in sources(node):
-                start, stop = part[source], part[node]
-                kind = "F" if start.stage < stop.stage else "I"
-                for stage in range(start.stage, stop.stage, 1 if kind == "F" else -1):
-                    sent[_Part(kind, stage)][source] = None
-        if self.schedule and self.schedule.defers_weight_gradients:
-            urgent = ancestors(
-                (x for each, values in sent.items() if each.kind == "I" for x in values), body.__contains__
-            )
-            for node in nodes:
-                if part[node].kind == "I" and (node.args[0] if is_getitem(node) else node) not in urgent:
-                    part[node] = part[node]._replace(kind="W")
-        read = {source for node in nodes for source in sources(node) if part[source] != part[node]}
-        read.update(node.args[0] for node in ends if node.target is collect)
-        sections = {}
-        for each, group in itertools.groupby(sorted(nodes, key=part.__getitem__), part.__getitem__):
-            members = list(group)
-            makes = [x for x in members if x in read] + [x.args[0] for x in members if x.target is collect]
-            kind = each.kind if self.schedule else "M"
-            members = [node for node in members if node.target is not collect]
-            sections[each] = extract(self.program, kind, members, list(dict.fromkeys(makes)), free)
-        return sections, {each: list(values) for each, values in sent.items()}
-
-
-def _ends_a_pass(node: fx.Node) -> bool:
-    return node.target is accumulate or node.target is collect
 
 
 def _has_data(node: fx.Node) -> bool:

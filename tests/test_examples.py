@@ -35,7 +35,10 @@ def test_finetune():
 
 
 def test_the_python_in_the_docs(tmp_path):
-    pages = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ("api", "extending", "planning", "jobs"))]
+    pages = [
+        ROOT / "README.md",
+        *(ROOT / f"docs/{name}.md" for name in ("api", "extending", "planning", "jobs", "scale")),
+    ]
     blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     script = tmp_path / "docs.py"
     script.write_text("\n".join(blocks).replace('backend="spmd"', 'backend="spmd_eager"'))

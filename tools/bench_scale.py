@@ -2,13 +2,12 @@
 
     python -m tools.bench_scale [JOB ...] [--link MEGABYTES_PER_SECOND]
 
-The contenders take turns in one pair of processes, and the medians are printed. The compiler's profile has the link's
-rate. Run nothing else meanwhile.
+The contenders take turns in one pair of processes, and the medians are printed. The compiler has the profile that
+`calibrate` measures there. Run nothing else meanwhile.
 """
 
 import argparse
 import copy
-import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import spmd_compiler as spmd
-from spmd_compiler.base.profiles import PROFILES, Link
+from spmd_compiler.cost import calibration
 from tests import ranks
 from tools.processes import allocated_during, limit_link, median_seconds
 
@@ -155,9 +154,9 @@ def by_hand(job: str, model: nn.Module, mesh: DeviceMesh, x: Tensor) -> Step:
     return step
 
 
-def measure(mesh: DeviceMesh, job: str, link: float | None) -> str:
+def measure(mesh: DeviceMesh, job: str) -> str:
     _, shape, dim = JOBS[job]
-    profile = dataclasses.replace(PROFILES["cpu"], **{"inside_node": Link(5e-4, link * 1e6)} if link else {})
+    profile = calibration.measure(torch.device("cpu"), RANKS)
     model, x = network(job), distribute_tensor(torch.randn(*shape, WIDTH), mesh, [Shard(dim)])
     steps = {
         "peer": by_hand(job, copy.deepcopy(model), mesh, x.to_local()),
@@ -209,11 +208,7 @@ def main() -> None:
     for job in arguments.jobs:
         run = functools.partial(ranks.run, (RANKS,))
         print(
-            (
-                run(bench_scale.measure, job=job, link=arguments.link)
-                if job in JOBS
-                else run(bench_scale.attention_memory)
-            )[0],
+            (run(bench_scale.measure, job=job) if job in JOBS else run(bench_scale.attention_memory))[0],
             flush=True,
         )
 
