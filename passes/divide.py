@@ -25,6 +25,7 @@ from spmd_compiler.passes.assign_stages import copy_what_leaves, runs_on_all_sta
 from spmd_compiler.passes.extract import extract
 from spmd_compiler.passes.parts import Parts, ends_a_pass
 from spmd_compiler.passes.pieces import is_remade
+from spmd_compiler.passes.remake import remake_light_values
 from spmd_compiler.passes.turns import Turns
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.stages import stage_of
@@ -38,6 +39,8 @@ class _When(NamedTuple):
 
 
 def divide(program: Program) -> None:
+    if program.mesh.pipeline or (program.mesh.time is not None and program.options.micro_batches == 1):
+        remake_light_values(program)
     if program.mesh.pipeline:
         copy_what_leaves(program)
     if program.mesh.pipeline or program.mesh.time is not None:

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import fx
 
+from spmd_compiler.cost.memory import copies_kept
 from spmd_compiler.ir.course import Section
 from spmd_compiler.ir.nodes import absent, accumulate, is_tensor, symbolic_size
 from spmd_compiler.ir.notes import Notes
@@ -91,7 +92,8 @@ def extract(
             _add_to(program, copies[node], totals[node])
     if present is None:
         results = [*map(of, makes), *map(copies.__getitem__, totals)]
-        for node in results:
+        for node, original in zip(results, [*makes, *totals], strict=True):
+            Notes(node).copies = copies_kept(original)
             Notes(node).is_carried = Notes(node).is_carried or node.op != "placeholder"
     else:
         results = list(map(result, program.outputs))

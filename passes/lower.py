@@ -35,11 +35,11 @@ from spmd_compiler.ir.nodes import (
 from spmd_compiler.ir.notes import Notes, bucket_of, step_of, strategy_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.local import collectives, dispatch, shards
+from spmd_compiler.local.attention import ALIGN_BIAS
 from spmd_compiler.local.envelope import Parcel
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.steps import LocalStep
 from spmd_compiler.local.tile import Tile, neutral
-from spmd_compiler.rules.attention import ALIGN_BIAS
 from spmd_compiler.rules.factoring import Strategy
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.layout import Cut, Layout, Pending, cuts, cutting

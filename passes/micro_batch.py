@@ -36,9 +36,9 @@ def micro_batch(program: Program) -> None:
     entries, found = list(_entries(program, vertices, light)), []
     for dim in (0, 1):  # the second is for models that have the sequence first
         seeds, turns = _seeds(program, entries, dim)
-        if seeds and (options := _without_light_passes(_spread(seeds, turns), light)):
-            _keep_sums_pending(vertices, options)
-            found.append((_passes(vertices, options), turns, options))
+        if seeds and (options := _without_light_passes(spread(seeds, turns), light)):
+            keep_sums_pending(vertices, options)
+            found.append((count_passes(vertices, options), turns, options))
         if not found or found[0][0] == 1:
             break
     passes, turns, options = min(found, key=lambda each: each[0], default=(0, 1, {}))
@@ -49,9 +49,13 @@ def micro_batch(program: Program) -> None:
             stacklevel=1,
         )
     elif options:
-        program.mesh = program.memo(type(program.mesh).in_turns, program.mesh, turns)
-        for vertex, option in options.items():
-            Notes(vertex.node).in_time = option
+        take_turns(program, options, turns)
+
+
+def take_turns(program: Program, options: Options, turns: int) -> None:
+    program.mesh = program.memo(type(program.mesh).in_turns, program.mesh, turns)
+    for vertex, option in options.items():
+        Notes(vertex.node).in_time = option
 
 
 def follow_in_time(program: Program, nodes: list[fx.Node]) -> None:
@@ -101,7 +105,7 @@ def _seeds(program: Program, entries: list[Value], dim: int) -> tuple[dict[Value
     return {x: make_cut(dim, outers[x], n // outers[x], turns) for x, n in rows.items() if n > outers[x]}, turns
 
 
-def _spread(seeds: dict[Value, Cut], turns: int) -> Options:
+def spread(seeds: dict[Value, Cut], turns: int) -> Options:
     options: Options = {}
     queue = collections.deque(seeds.items())
     while queue:
@@ -155,7 +159,7 @@ def _without_light_passes(options: Options, light: set[fx.Node]) -> Options:
     return options
 
 
-def _keep_sums_pending(vertices: list[Vertex], options: Options) -> None:
+def keep_sums_pending(vertices: list[Vertex], options: Options) -> None:
     """Along with the sums over the ranks, so that a gradient can be reduced before it is accumulated, or after."""
     for vertex in vertices:
         if vertex in options or not (factoring := vertex.strategy.factoring) or vertex.strategy.is_heavy:
@@ -167,7 +171,7 @@ def _keep_sums_pending(vertices: list[Vertex], options: Options) -> None:
             options.update((vertex, each) for each in factoring.linear_options if each.operands == held)
 
 
-def _passes(vertices: list[Vertex], options: Options) -> int:
+def count_passes(vertices: list[Vertex], options: Options) -> int:
     waits: dict[Vertex, int] = {}
     for vertex in vertices:
         before = (waits[x.producer] + _waits(options, vertex, slot) for slot, x in enumerate(vertex.inputs))

@@ -26,7 +26,9 @@ class _Reuse(NamedTuple):
 
 
 def regather(program: Program, budget: int | None = None) -> None:
-    if budget is None and program.mesh.time is not None:  # each section is done by itself
+    if (
+        budget is None and program.mesh.time is not None and program.options.micro_batches > 1
+    ):  # each section is done by itself
         return
     early = free_of(program.graph) | _gathered_keys(program.graph)
     # At the end of a layer that stands for many, the others run.

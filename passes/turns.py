@@ -1,5 +1,7 @@
 """Decides what runs for each micro-batch and what runs once, and makes the values between them nodes."""
 
+import math
+
 import torch
 from torch import fx
 
@@ -53,7 +55,9 @@ class Turns:
     """`by_turn` runs for each micro-batch. So does `sunk`, which could run once, but would then be kept throughout."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.budget = program, program.options.profile.keep_gathered_bytes
+        self.program, options = program, program.options
+        # If only the head takes turns, its weights and their gradient would be whole meanwhile anyway.
+        self.budget = options.profile.keep_gathered_bytes if options.micro_batches > 1 else math.inf
         self.by_turn = {node for node in program.graph.nodes if needs_a_turn(program, node)}
         self.sunk: set[fx.Node] = set()
         if self.by_turn:

@@ -17,6 +17,7 @@ from spmd_compiler.ir.printing import format_program
 from spmd_compiler.ir.program import Agreement, Program
 from spmd_compiler.passes.assign_stages import assign_stages
 from spmd_compiler.passes.compare import compare
+from spmd_compiler.passes.cut_logits import cut_logits
 from spmd_compiler.passes.defer import defer
 from spmd_compiler.passes.dispatch import dispatch
 from spmd_compiler.passes.divide import divide
@@ -53,6 +54,7 @@ PASSES: dict[Pass, verify.Check | None] = {
     randomize: None,
     rematerialize: None,
     micro_batch: None,
+    cut_logits: None,
     dispatch: None,
     propagate: verify.layouts_are_chosen,
     reshard: verify.layouts_meet,

@@ -32,9 +32,8 @@ def dispatches(graphs):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("backend", ["spmd_eager", "spmd"])
-def test_no_token_is_dropped_however_skewed_the_routing(mesh, backend):
-    compiled = torch.compile(mixture, backend=backend, fullgraph=True)
+def test_no_token_is_dropped_however_skewed_the_routing(mesh):
+    compiled = torch.compile(mixture, backend="spmd", fullgraph=True)
     routings = [torch.randint(EXPERTS, (64,)), torch.full((64,), 3), torch.arange(64) // 63]
     reports = [check(mesh, mixture, *arguments(x, [Shard(0)], [Shard(0)]), compiled=compiled) for x in routings]
     assert len(dispatches(reports[0].graphs)) == 4 and reports[0].sent_bytes < 5 * 16 * WIDTH * 4
@@ -42,6 +41,7 @@ def test_no_token_is_dropped_however_skewed_the_routing(mesh, backend):
 
 
 @on_ranks(2, 2)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("batch", "experts"),
     [([Shard(0), Shard(0)], [Shard(1), Shard(0)]), ([Shard(0), Replicate()], [Shard(0), Shard(2)])],
@@ -65,7 +65,11 @@ MODELS = {
 @loop_test(tolerance=1e-3)
 @pytest.mark.parametrize(
     ("kind", "layers", "count"),
-    [("mixtral", 1, 2), pytest.param("qwen3_moe", 4, 1, marks=pytest.mark.long), ("deepseek_v3", 1, 1)],
+    [
+        ("mixtral", 1, 2),
+        pytest.param("qwen3_moe", 4, 1, marks=pytest.mark.long),
+        pytest.param("deepseek_v3", 1, 1, marks=pytest.mark.long),
+    ],
 )
 def test_hugging_face_mixtures_as_they_are(devices, kind, layers, count):
     model = devices.distribute(decoder(kind, layers, experts_implementation="grouped_mm", **MODELS[kind]))

@@ -65,7 +65,9 @@ MASKS = {
 
 
 @loop_test()
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    "name", ["documents", *(pytest.param(name, marks=pytest.mark.long) for name in ("padding", "a window"))]
+)
 def test_no_rank_holds_a_mask(devices, name):
     kind, settings, inputs = MASKS[name]
     model = devices.distribute(decoder(kind, 1, num_key_value_heads=1, **settings), {})

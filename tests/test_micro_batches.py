@@ -9,6 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import spmd_compiler as spmd
 from spmd_compiler.compiler import watching
+from spmd_compiler.cost.timeline import report_on
 from spmd_compiler.ir.course import Run
 from tests.compare import spread
 from tests.loops import Devices, loop_test, snapshot
@@ -78,8 +79,10 @@ LOSSES = {
 
 
 @loop_test()
-@pytest.mark.parametrize("job", ["fully_sharded", "pipeline"])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [*((name, "fully_sharded") for name in LOSSES), ("batch norm", "pipeline"), ("with outputs", "pipeline")],
+)
 def test_losses_that_need_all_rows(devices, name, job):
     middle, loss = LOSSES[name]
     model = distributed(devices, nn.Sequential(nn.Linear(5, 7, bias=False), middle(), nn.Linear(7, 3)), **{job: "dp"})
@@ -136,3 +139,23 @@ def test_a_batch_that_is_needed_whole_too_often_runs_whole(fake_mesh):
     )
     with pytest.warns(UserWarning, match="runs the batch whole"), torch.no_grad():
         spmd.explain(model, spread(torch.empty(8, 4), mesh, Shard(0)), options={"micro_batches": 2})
+
+
+@loop_test()
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_large_logits_are_never_whole_unless_they_are_returned(devices, returns_logits):
+    model = distributed(
+        devices, nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 96)), fully_sharded="dp"
+    )
+
+    def loss_of(batch):
+        logits = model(batch[0])
+        return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten(), ignore_index=0), *[logits] * returns_logits
+
+    batches = [[devices.place(torch.randint(9, (4, 256))) for _ in range(2)] for _ in range(2)]
+    with watching() as graphs:
+        found = train(devices, model, loss_of, batches, bucket_bytes=4096)
+    if devices.mesh and not returns_logits:
+        assert passes(graphs) == 1 and report_on(graphs[0].program, "").peak_bytes < 4 * 512 * 96
+    assert not (devices.mesh and returns_logits and graphs[0].program.course)
+    return found

@@ -91,6 +91,7 @@ def test_a_checkpoint_loads_into_other_stages_and_layouts(mesh, tmp_path):
 
 
 @on_ranks(2)
+@pytest.mark.long
 def test_a_model_is_initialised_exported_and_read_on_stages(mesh, tmp_path):
     def made(weights=None, **jobs):
         torch.manual_seed(0)

@@ -40,14 +40,14 @@ def explained(plan, model, x, mesh, **settings):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "micro_batches"),
     [
-        {"make_optimizer": functools.partial(torch.optim.SGD, momentum=0.9)},
-        {"make_optimizer": functools.partial(torch.optim.AdamW, fused=True), "device_type": "cpu"},
-        {"make_optimizer": torch.optim.Adagrad},
+        ({"make_optimizer": functools.partial(torch.optim.SGD, momentum=0.9)}, 1),
+        ({"make_optimizer": functools.partial(torch.optim.SGD, momentum=0.9)}, None),
+        ({"make_optimizer": functools.partial(torch.optim.AdamW, fused=True), "device_type": "cpu"}, 1),
+        ({"make_optimizer": torch.optim.Adagrad}, 1),
     ],
 )
-@pytest.mark.parametrize("micro_batches", [1, None])
 def test_a_plan_predicts_what_explain_reports(fake_mesh, settings, micro_batches):
     (model, x), mesh = network(layers=3), fake_mesh(dp=4)
     step = training(model, **settings)

@@ -10,7 +10,9 @@ from torch._inductor import comm_lowering, inductor_prims, ir, lowering
 from torch._inductor.choices import InductorChoices
 
 from spmd_compiler.ir.nodes import is_pointwise, is_tensor
+from spmd_compiler.local import causal
 from spmd_compiler.local.dispatch import exchange_rows
+from spmd_compiler.rules import masked
 from spmd_compiler.runtime import polling
 from spmd_compiler.sharding import ops
 
@@ -64,3 +66,6 @@ for _op in (polling.all_to_all_single, exchange_rows):  # collectives, whose inp
     lowering.register_lowering(_op, type_promotion_kind=None)(
         functools.partial(comm_lowering._create_out_of_place, _op)
     )
+
+for _op in (causal.causal_runs, causal.causal_runs_backward, masked.masked_attention, masked.masked_attention_backward):
+    lowering.add_layout_constraint(_op, lowering.constrain_to_fx_strides)  # the kernels want whole rows

@@ -8,7 +8,7 @@ from torch import fx
 
 from spmd_compiler.base.errors import source_line
 from spmd_compiler.cost.collectives import cost_model
-from spmd_compiler.cost.memory import ACTIVATIONS, KINDS, STATE, TEMPORARIES, WEIGHTS, Usage, local_bytes
+from spmd_compiler.cost.memory import ACTIVATIONS, KINDS, STATE, TEMPORARIES, WEIGHTS, Usage, copies_kept, local_bytes
 from spmd_compiler.cost.records import Collective, Event, GraphReport, Slot, Transfer
 from spmd_compiler.ir import course
 from spmd_compiler.ir.course import Begin, Collect, Finish, Key, Post, Run, Section
@@ -157,7 +157,7 @@ def _held(program: Program, rank: int) -> Iterator[Usage]:
         return TEMPORARIES if is_backward(node) else ACTIVATIONS
 
     def size(node: fx.Node) -> int:
-        return local_bytes(program, node) * Notes(node).repeats
+        return local_bytes(program, node) * (Notes(node).repeats if node.op == "placeholder" else copies_kept(node))
 
     usage, alive = dict.fromkeys(KINDS, 0), set[Key]()
     for node in program.inputs:

@@ -63,6 +63,11 @@ def local_bytes(program: Program, node: fx.Node) -> int:
     return cost_model(program).local_bytes(program.type_of(node), program.layout_of(node)) if is_tensor(node) else 0
 
 
+def copies_kept(node: fx.Node) -> int:
+    """For how many layers a value is held between sections. Of a layer's result that is only the last one's."""
+    return min(Notes(node).repeats, max((Notes(reader).repeats for reader in _readers(node)), default=1))
+
+
 def bucketed_bytes(program: Program, node: fx.Node) -> int:
     """What a collective counts for in a bucket."""
     tensor, step = program.type_of(node), step_of(node)
@@ -155,7 +160,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 def _size(program: Program, node: fx.Node) -> int:
     if node.target is not start_bucket:
         if program.is_section and Notes(node).is_carried:
-            return 0 if Notes(node).replaces_its_operand else local_bytes(program, node) * Notes(node).repeats
+            return 0 if Notes(node).replaces_its_operand else local_bytes(program, node) * Notes(node).copies
         return 0 if is_input_write(node) or node.target is absent else local_bytes(program, node)
     channel, steps = bucket_of(node)
     tensors = [program.type_of(source) for source in node.args[0]]
@@ -200,5 +205,7 @@ def _other_layers(program: Program, nodes: list[fx.Node], buffers: list[_Buffer]
             switches.append(turn[0] if is_first_turn and saved <= gradients else last)
             extra.append(_Buffer(saved, ACTIVATIONS, start, switches[-1], nodes[end]))
             previous = end
-        extra.append(_Buffer(gradients, TEMPORARIES, max(min(switches), turn[0]) + 1, len(nodes) - 1, nodes[turn[0]]))
+        extra.append(
+            _Buffer(gradients, TEMPORARIES, max(min(switches, default=0), turn[0]) + 1, len(nodes) - 1, nodes[turn[0]])
+        )
     return extra

@@ -79,6 +79,7 @@ class Notes:
     # From the planner.
     layer: str | None = None
     repeats: int = 1  # how many layers the node stands for
+    copies: int = 1  # for how many of them a carried value is held
     owner: str | None = None  # on optimizer state: the name of its weight
     # torch's own.
     recompute: CheckpointPolicy | None = None

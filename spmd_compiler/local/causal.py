@@ -1,28 +1,36 @@
 """Causal attention of some runs of queries over all the keys, from fused kernels on blocks that need no mask.
 
-A run sees all the keys before it, and a triangle of its own. The kernels skip what lies beyond.
+A run sees all the keys before it, and a triangle of its own. The loops are inside two ops, so that the blocks' results
+are added up in place and compile to nothing.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch._library.utils import lookup_op
 
-from spmd_compiler.local.tile import Tile, pad_dim
+from spmd_compiler.local import attention
+from spmd_compiler.local.tile import Tile
 from spmd_compiler.sharding.layout import local_size
 
 SEQUENCE = 2  # the dim
 
-type Forward = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]  # q, k, v, is_causal: out, logsumexp
-type Backward = Callable[[Sequence[Tensor], Tensor, Tensor, bool], Sequence[Tensor]]  # what is by query, k, v, ...
+_library = torch.library.Library("spmd", "FRAGMENT")
+_RUNS = "SymInt[] starts, str kernel, float? scale"
+_library.define(f"causal_runs(Tensor q, Tensor k, Tensor v, {_RUNS}) -> (Tensor, Tensor)")
+_library.define(
+    "causal_runs_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor logsumexp, Tensor[] seeds, "
+    f"{_RUNS}) -> (Tensor, Tensor, Tensor)"
+)
+
+causal_runs = torch.ops.spmd.causal_runs.default
+causal_runs_backward = torch.ops.spmd.causal_runs_backward.default
 
 
-def runs_of(queries: Tile) -> tuple[list[Any], Any]:
-    """Where this rank's runs start, and their one length."""
+def starts_of(queries: Tile) -> list[Any]:
+    """Where this rank's runs start. They have one length."""
     parts, mesh = queries.factors(SEQUENCE), queries.mesh
     last = max(index for index, part in enumerate(parts) if part.axis is not None)
     starts: list[Any] = [0]
@@ -30,54 +38,40 @@ def runs_of(queries: Tile) -> tuple[list[Any], Any]:
         size, count = queries.evaluate(part.size), queries.evaluate(local_size(part, mesh.ranks))
         first = 0 if part.axis is None else count * mesh.coordinate[part.axis]
         starts = [start * size + first + digit for start in starts for digit in range(count if index < last else 1)]
-    return starts, queries.shape[SEQUENCE] // len(starts)
+    return starts
 
 
-def _span(x: Tensor, start: Any, length: Any) -> Tensor:
-    return x.narrow(SEQUENCE, start, length)
+def _runs(q: Tensor, k: Tensor, starts: list[int]) -> list[tuple[slice, slice]]:
+    """Each one's rows in the shard and in the sequence, without the padding."""
+    length = q.shape[SEQUENCE] // len(starts)
+    runs = [(index * length, start, min(length, k.shape[SEQUENCE] - start)) for index, start in enumerate(starts)]
+    return [(slice(row, row + count), slice(start, start + count)) for row, start, count in runs if count > 0]
 
 
-def _is_zero(size: Any) -> bool:
-    return statically_known_true(size == 0)
-
-
-def _covering(queries: Tile, x: Tensor) -> Tensor:
-    """Keys for the queries that are padding. No other query sees them."""
-    surplus = queries.evaluate(queries.padded_extent(SEQUENCE) - queries.tensor.shape[SEQUENCE])
-    return x if _is_zero(surplus) else pad_dim(x, SEQUENCE, 0, surplus)
-
-
-def forward(kernel: Forward, queries: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    (starts, length), k, v = runs_of(queries), _covering(queries, k), _covering(queries, v)
-    outs, sums = [], []
-    for index, start in enumerate(starts):
-        rows = _span(q, index * length, length)
-        out, total = kernel(rows, _span(k, start, length), _span(v, start, length), True)
-        if not _is_zero(start):
-            earlier, their_total = kernel(rows, _span(k, 0, start), _span(v, 0, start), False)
+def _forward(q: Tensor, k: Tensor, v: Tensor, starts: list[int], kernel: str, scale: Any) -> tuple[Tensor, Tensor]:
+    op, (out, logsumexp) = lookup_op(kernel), attention.results(q, k, v)
+    for rows, own in _runs(q, k, starts):
+        made, total = attention.forward(op, q, k, v, rows, own, scale, is_causal=True)
+        if own.start:
+            earlier, their_total = attention.forward(op, q, k, v, rows, slice(own.start), scale)
             weight = torch.sigmoid(their_total - total)[..., None]
-            out = torch.lerp(out.to(weight.dtype), earlier.to(weight.dtype), weight).to(out.dtype)
-            total = torch.logaddexp(total, their_total)
-        outs.append(out)
-        sums.append(total)
-    return torch.cat(outs, SEQUENCE), torch.cat(sums, SEQUENCE)
+            made, total = made.to(weight.dtype).lerp_(earlier.to(weight.dtype), weight), total.logaddexp(their_total)
+        out[:, :, rows], logsumexp[:, :, rows] = made, total
+    return out, logsumexp
 
 
-def backward(kernel: Backward, queries: Tile, by_query: Sequence[Tensor], k: Tensor, v: Tensor) -> list[Tensor]:
-    """It goes by keys, so that their gradients, which are the large ones, hardly overlap."""
-    (starts, length), extent = runs_of(queries), k.shape[SEQUENCE]
-    k, v, count = _covering(queries, k), _covering(queries, v), queries.shape[SEQUENCE]
-    terms: list[list[Tensor]] = [[], [], []]
-    for index, (previous, start) in enumerate(itertools.pairwise([0, *starts])):
-        row = index * length
-        for rows, key, keys, is_causal in [
-            (count - row, previous, start - previous, False),
-            (length, start, length, True),
-        ]:
-            if not _is_zero(keys):
-                own = [_span(x, row, rows) for x in by_query]
-                made = kernel(own, _span(k, key, keys), _span(v, key, keys), is_causal)
-                margins = [(row, count - row - rows), *[(key, extent - key - keys)] * 2]
-                for each, x, margin in zip(terms, made, margins, strict=False):
-                    each.append(pad_dim(x.to(torch.promote_types(x.dtype, torch.float32)), SEQUENCE, *margin))
-    return [functools.reduce(torch.add, each).to(k.dtype) for each in terms]
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    """It goes by keys, so that their gradients, which are the large ones, are each made about once."""
+    *tensors, seeds, starts, kernel, scale = args
+    gradients, runs = (
+        attention.Gradients(lookup_op(kernel), scale, seeds, *tensors),
+        _runs(tensors[1], tensors[2], starts),
+    )
+    for (_, previous), (rows, own) in itertools.pairwise([(slice(0), slice(0, 0)), *runs]):
+        if own.start:
+            gradients.add(slice(rows.start, runs[-1][0].stop), slice(previous.start, own.start))
+        gradients.add(rows, own, is_causal=True)
+    return gradients.totals()
+
+
+attention.register(_library, "causal_runs", _forward, _backward)

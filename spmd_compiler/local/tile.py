@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spmd_compiler.sharding.layout import Factor, Layout, cuts, cutting, factors, local_shape, local_size
 from spmd_compiler.sharding.mesh import Mesh
-from spmd_compiler.sharding.sizes import Size, TensorType, is_static, product
+from spmd_compiler.sharding.sizes import Size, TensorType, is_static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +34,6 @@ class Tile:
         for factor in self.factors(dim):
             positions = (positions[:, None] * self.evaluate(factor.size) + self._digits(factor, device)).flatten()
         return torch.where(self._real(dim, device), positions, extent) if dim in self._padded_dims() else positions
-
-    def padded_extent(self, dim: int) -> Size:
-        """Of all shards together."""
-        return product(
-            local_size(x, self.mesh.ranks) * (1 if x.axis is None else self.mesh.ranks[x.axis])
-            for x in self.factors(dim)
-        )
 
     def mask(self, x: Tensor, fill: Any, dims: Iterable[int] | None = None) -> Tensor:
         """`x` with `fill` in its padding along `dims`, by default all."""

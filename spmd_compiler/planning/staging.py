@@ -67,8 +67,8 @@ class Staging:
     def report(self, program: Program, alone: GraphReport) -> GraphReport:
         """From the report on that rank if it never had to wait for another."""
         by_turn = [at for at, event in enumerate(alone.events) if event.turn is not None] or range(len(alone.events))
-        turns = program.mesh.ranks[-1] if program.course else 1
-        busy = sum(x.end - x.start for x in alone.schedule[0] if x.kind == "M") if program.course else alone.seconds
+        turns = program.mesh.ranks[-1] if _has_turns(program) else 1
+        busy = sum(x.end - x.start for x in alone.schedule[0] if x.kind == "M") if turns > 1 else alone.seconds
         seconds = _seconds_by_part(program)
         stretch = busy / turns / sum(each * max(self.share[layer], 1) for (layer, _), each in seconds.items())
         seam = max(local_bytes(program, node) for node in program.graph.find_nodes(op="call_function", target=ops.seam))
@@ -112,10 +112,15 @@ class Staging:
         return max(itertools.accumulate(changes.get(x.kind, 0) * self.layers[x.stage].total() for x in actions))
 
 
+def _has_turns(program: Program) -> bool:
+    return bool(program.course) and program.options.micro_batches > 1
+
+
 def _seconds_by_part(program: Program) -> dict[tuple[str, str], float]:
     """The compute for one micro-batch, by traced layer ("" for the rest) and by forward, backward and weights."""
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
-    graphs = [each.program for each in program.course.sections if each.kind == "M"] if program.course else [program]
+    sections = program.course.sections if program.course else []
+    graphs = [each.program for each in sections if each.kind == "M" or not _has_turns(program)] or [program]
     for graph in graphs:
         urgent = awaited_by(graph.graph)
         for node in graph.graph.nodes:

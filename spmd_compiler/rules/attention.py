@@ -6,17 +6,16 @@ With the queries cut, a rank has all the keys, and causal attention runs in bloc
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spmd_compiler.local import causal
+from spmd_compiler.local.attention import ALIGN_BIAS, ROWS_ALIGNMENT, as_kernel_has_it, by_query, call_kernel
 from spmd_compiler.local.site import Site
-from spmd_compiler.local.tile import Tile, pad_dim
+from spmd_compiler.local.tile import Tile
 from spmd_compiler.rules.notation import Dim, Part, Rule, rule_for
 from spmd_compiler.sharding.sizes import TensorType, divides, floor_div
 
@@ -30,14 +29,6 @@ NEVER_DRAW = {
     getattr(aten, f"_scaled_dot_product_{kernel}{end}").default
     for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
     for end in ("", "_backward")
-}
-
-BIAS_ALIGNMENT = 8  # elements
-ROWS_ALIGNMENT = 32
-# The kernels that want a bias whose strides are multiples of the first, and a logsumexp padded to the second.
-ALIGN_BIAS = {
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_efficient_attention_backward.default,
 }
 
 
@@ -85,54 +76,18 @@ def _is_triangular(given: dict[str, Any]) -> bool:
     return bool(given.get("is_causal")) and is_square and bias_of(given) is None
 
 
-def call_kernel(op: Any, given: dict[str, Any], **changes: Any) -> Any:
-    given = given | changes
-    if "max_q" in given:
-        given |= {"max_q": given["query"].shape[2], "max_k": given["key"].shape[2]}
-    if op in ALIGN_BIAS and given["attn_bias"] is not None:
-        given["attn_bias"] = _aligned(given["attn_bias"])
-    by_keyword = {x.name: given[x.name] for x in op._schema.arguments if x.kwarg_only and x.name in given}
-    formals = [x for x in op._schema.arguments if not x.kwarg_only]
-    return op(*(given.get(x.name, x.default_value) for x in formals), **by_keyword)
-
-
-def rows_as_taken(op: Any, logsumexp: Tensor, ndim: int) -> Tensor:
-    """From a value for each query to the form in which the kernel has them."""
-    if op in ALIGN_BIAS and (spare := -logsumexp.shape[2] % ROWS_ALIGNMENT):
-        return pad_dim(logsumexp, 2, 0, spare, torch.inf)
-    return logsumexp.contiguous()[(..., *[None] * (ndim - 3))]
-
-
-def rows_of(logsumexp: Tensor, query: Tensor) -> Tensor:
-    return logsumexp.flatten(2).narrow(2, 0, query.shape[2])
-
-
 def _forward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
-    extras: list[Any] = []
-
-    def kernel(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> tuple[Tensor, Tensor]:
-        out, logsumexp, *extras[:] = call_kernel(
-            site.op, given, query=query, key=key, value=value, is_causal=is_causal, **asked
-        )
-        return out, rows_of(logsumexp, query)
-
-    asked = {"compute_log_sumexp": True} if "compute_log_sumexp" in given else {}
-    out, logsumexp = causal.forward(kernel, site.operands[0], given["query"], given["key"], given["value"])
-    if asked and not given["compute_log_sumexp"]:
-        return out, None, *extras
-    return out, rows_as_taken(site.op, logsumexp, site.results[1].tensor.ndim), *extras
+    q, k, v = (given[name] for name in ("query", "key", "value"))
+    out, logsumexp = causal.causal_runs(q, k, v, causal.starts_of(site.operands[0]), site.op.name(), given.get("scale"))
+    extras = [tile and q.new_zeros(tile.shape, dtype=tile.tensor.dtype) for tile in site.results[2:]]
+    return out, as_kernel_has_it(site.op, logsumexp) if given.get("compute_log_sumexp", True) else None, *extras
 
 
 def _backward_in_blocks(site: Site, given: dict[str, Any]) -> tuple:
-    names = [next(iter(given)), "query", "out"]
-
-    def kernel(by_query: Sequence[Tensor], key: Tensor, value: Tensor, is_causal: bool) -> Sequence[Tensor]:
-        own = dict(zip(names, by_query, strict=False))
-        own["logsumexp"] = rows_as_taken(site.op, by_query[-1], given["logsumexp"].ndim)
-        return call_kernel(site.op, given, key=key, value=value, is_causal=is_causal, **own)
-
-    by_query = [*map(given.get, names), rows_of(given["logsumexp"], given["query"])]
-    gradients = causal.backward(kernel, site.operands[1], by_query, given["key"], given["value"])
+    tensors = [given[name] for name in (next(iter(given)), "query", "key", "value", "out")]
+    seeds = [given[name] for name in ("philox_seed", "philox_offset") if name in given]
+    runs = causal.starts_of(site.operands[1]), site.op.name(), given.get("scale")
+    gradients = causal.causal_runs_backward(*tensors, by_query(given["logsumexp"], given["query"]), seeds, *runs)
     return *gradients, *[None] * (len(site.results) - 3)
 
 
@@ -174,19 +129,6 @@ def _backward(is_triangular: bool, site: Site, *args: Any, **kwargs: Any) -> tup
     if is_triangular and site.axes("m"):
         return _backward_in_blocks(site, given)
     return call_kernel(site.op, _masked_by_bias(site, site.operands[1], site.operands[2], given))
-
-
-def _aligned(bias: Tensor) -> Tensor:
-    """With rows that start on boundaries, as torch pads them before the call. A shard has lost that padding."""
-    length = bias.shape[-1]
-    if statically_known_true(length % BIAS_ALIGNMENT == 0) and statically_known_true(bias.stride(-1) == 1):
-        return bias
-    distinct = bias
-    for dim, stride in enumerate(bias.stride()[:-1]):
-        if statically_known_true(stride == 0):
-            distinct = distinct.narrow(dim, 0, 1)
-    padded = F.pad(distinct, (0, BIAS_ALIGNMENT - length % BIAS_ALIGNMENT)).contiguous()
-    return padded[..., :length].expand(bias.shape)
 
 
 def _dims_and_traits(op: Any, given: dict[str, Any], products: int) -> tuple[AttentionDims, dict[str, Any]]:

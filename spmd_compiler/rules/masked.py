@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spmd_compiler.rules.attention import BIAS_ALIGNMENT, AttentionDims, call_kernel, rows_as_taken, rows_of
+from spmd_compiler.local import attention
+from spmd_compiler.local.attention import BIAS_ALIGNMENT
+from spmd_compiler.rules.attention import AttentionDims
 from spmd_compiler.rules.notation import Rule, rule_for
 from spmd_compiler.sharding.sizes import TensorType
 
@@ -73,56 +75,23 @@ def _tiles(q: Tensor, k: Tensor, vectors: Sequence[Tensor], formula: str) -> Ite
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, vectors: list[Tensor], formula: str, scale: Any) -> tuple[Tensor, Tensor]:
     op = aten._scaled_dot_product_flash_attention_for_cpu if q.is_cpu else aten._scaled_dot_product_efficient_attention
-    out, logsumexp = _results(q, k, v)
-    for rows, columns, bias in _tiles(q, k, vectors, formula):
-        given = {"query": q[:, :, rows], "key": k[:, :, columns], "value": v[:, :, columns], "scale": scale}
-        made = call_kernel(op.default, given, attn_mask=bias, attn_bias=bias, compute_log_sumexp=True)
-        out[:, :, rows], logsumexp[:, :, rows] = made[0], rows_of(made[1], given["query"])
+    out, logsumexp = attention.results(q, k, v)
+    for rows, keys, bias in _tiles(q, k, vectors, formula):
+        out[:, :, rows], logsumexp[:, :, rows] = attention.forward(op.default, q, k, v, rows, keys, scale, bias=bias)
     return out, logsumexp
 
 
-def _backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    logsumexp: Tensor,
-    vectors: list[Tensor],
-    formula: str,
-    scale: Any,
-) -> tuple[Tensor, ...]:
-    kernel = "flash_attention_for_cpu" if q.is_cpu else "efficient_attention"
-    op, unused = (
-        getattr(aten, f"_scaled_dot_product_{kernel}_backward").default,
-        torch.zeros((), dtype=torch.int64, device="cpu"),
-    )
-    fixed = {"dropout_p": 0.0, "is_causal": False, "scale": scale, "grad_input_mask": [True, True, True, False]}
-    of_q, of_k, of_v = torch.empty_like(q), *(torch.zeros_like(x, dtype=logsumexp.dtype) for x in (k, v))
-    for rows, columns, bias in _tiles(q, k, vectors, formula):
-        by_query = {"grad_out": grad, "grad_out_": grad, "query": q, "out": out}
-        given = {name: x[:, :, rows] for name, x in by_query.items()} | {
-            "key": k[:, :, columns],
-            "value": v[:, :, columns],
-        }
-        given |= {"logsumexp": rows_as_taken(op, logsumexp[:, :, rows], 3), "attn_mask": bias, "attn_bias": bias}
-        made = call_kernel(op, given | fixed, philox_seed=unused, philox_offset=unused)
-        of_q[:, :, rows] = made[0]
-        of_k[:, :, columns] += made[1]
-        of_v[:, :, columns] += made[2]
-    return of_q, of_k.to(k.dtype), of_v.to(v.dtype)
+def _backward(*args: Any) -> tuple[Tensor, ...]:
+    *tensors, vectors, formula, scale = args
+    kernel = "flash_attention_for_cpu" if tensors[0].is_cpu else "efficient_attention"
+    op, seed = getattr(aten, f"_scaled_dot_product_{kernel}_backward").default, torch.tensor(0, device="cpu")
+    gradients = attention.Gradients(op, scale, [seed, seed], *tensors)
+    for rows, keys, bias in _tiles(tensors[1], tensors[2], vectors, formula):
+        gradients.add(rows, keys, bias=bias)
+    return gradients.totals()
 
 
-def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    rows, heads, length, _width = q.shape
-    out = q.new_empty(rows, length, heads, v.shape[3]).transpose(1, 2)
-    return out, q.new_empty(rows, heads, length, dtype=torch.promote_types(q.dtype, torch.float32))
-
-
-_library.impl("masked_attention", _forward, "CompositeExplicitAutograd")
-_library.impl("masked_attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(masked_attention, _results)
-torch.library.register_fake(masked_attention_backward, lambda grad, *xs: tuple(map(torch.empty_like, xs[:3])))
+attention.register(_library, "masked_attention", _forward, _backward)
 
 _WORK: dict[str, Any] = {"density": 0.5, "causal": {"m"}}  # most such masks are causal too
 
