@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, Shard
 
+import spmd_compiler as spmd
+from spmd_compiler.base.profiles import PROFILES
 from spmd_compiler.compiler import watching
 from spmd_compiler.cost.timeline import report_on
-from tests.compare import check, trainable
+from tests.compare import check, spread, trainable
 from tests.loops import loop_test
 from tests.ranks import on_ranks
 from tests.test_micro_batches import decoder, text, train
@@ -78,3 +80,15 @@ def test_hugging_face_mixtures_as_they_are(devices, kind, layers, count):
         found = train(devices, model, lambda batch: model(**batch, use_cache=False).loss, batches, micro_batches=count)
     assert not devices.mesh or dispatches([report_on(each.program, "") for each in graphs])
     return found
+
+
+def test_a_token_is_priced_for_its_own_expert_alone(fake_mesh):
+    mesh, given = fake_mesh(dp=2), arguments(torch.randint(EXPERTS, (1024,)), [Shard(0)], [Shard(0)])
+    with torch.no_grad():
+        (report,) = spmd.explain(mixture, *(spread(x, mesh, *placements) for x, *placements in given)).graphs
+    arithmetic = 2 * 512 * 3 * WIDTH * HIDDEN / PROFILES["cpu"].flops
+    assert (
+        arithmetic
+        < sum(x.seconds for x in report.events if x.name in ("at_experts", "grouped_in_blocks"))
+        < 1.6 * arithmetic
+    )

@@ -57,12 +57,13 @@ def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
     """Unlabelled dims, such as a kernel's or a head's width, count through the operand that has the most."""
     sizes = {label: cost.estimate(span.size) for spans in factoring.spans for label, span in spans.items()}
     own = sizes.keys() - factoring.rule.spanning.keys()  # a spanning label only names others together
+    first = next(filter(None, factoring.tensors))
     unlabelled = max(
         cost.local_bytes(x, whole(cost.ranks))
         / x.dtype.itemsize
         / max(math.prod(cost.estimate(span.size) for label, span in spans.items() if label in own), 1)
         for x, spans in zip(factoring.tensors, factoring.spans, strict=True)
-        if x
+        if x and x.dtype.is_floating_point == first.dtype.is_floating_point  # not the offsets of groups
     )
     share, latest = 1.0, 1.0  # the second: how far on the last rank's positions lie, against the mean
     for ranks, option in zip(cost.ranks, strategy.options, strict=True):

@@ -82,8 +82,9 @@ class Staging:
         lanes = play([[job for action in each for job in self._job(action, work, hop)] for each in actions])
         surplus = max(map(self._most_in_flight, actions)) / self.share.total() - 1
         events = list(alone.events)
-        start = min(events[at].usage[ACTIVATIONS] for at in by_turn)
-        saved = max(events[at].usage[ACTIVATIONS] for at in by_turn) - start
+        seams = [at for at in by_turn if events[at].name == "seam"]
+        forward = seams[: max(len(seams) // 2, 2)]
+        saved = events[forward[-1]].usage[ACTIVATIONS] - events[forward[0] - 1].usage[ACTIVATIONS]
         for at in by_turn:
             usage = events[at].usage
             events[at] = events[at]._replace(usage=usage | {ACTIVATIONS: usage[ACTIVATIONS] + int(surplus * saved)})
