@@ -27,7 +27,7 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    op: Callable[..., Any]
+    op: Any
     mesh: Mesh
     operands: list[Tile]
     results: list[Any]  # a Tile for each result that is a tensor
