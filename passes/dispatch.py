@@ -25,7 +25,7 @@ from spmd_compiler.ir.nodes import (
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.rewriting import ancestors, descendants, insert, insert_traced, restore_order
-from spmd_compiler.ir.roles import batch_axes_of
+from spmd_compiler.ir.roles import token_axes_of
 from spmd_compiler.passes.micro_batch import follow_in_time
 from spmd_compiler.rules.experts import GROUPED, token_dims
 from spmd_compiler.sharding import ops
@@ -71,7 +71,7 @@ def expert_axes(program: Program, experts: fx.Node) -> list[int]:
     layout = mesh.layout_of(placed, program.type_of(experts).shape)
     return [
         axis
-        for axis in sorted(batch_axes_of(program))
+        for axis in sorted(token_axes_of(program))
         if getattr(layout[axis], "dim", None) == 0 and count % mesh.ranks[axis] == 0
         if mesh.group_ranks(axis) == list(range(mesh.ranks[axis]))
     ]
@@ -82,7 +82,7 @@ class _Mixture:
 
     def __init__(self, program: Program, ends: fx.Node, products: list[fx.Node]) -> None:
         self.program, self.ends, self.products = program, ends, products
-        self.axes = sorted(batch_axes_of(program))
+        self.axes = sorted(token_axes_of(program))
         self.tokens = {node: self._token_dims(node) for node in products}
         self.rows = program.type_of(operands(products[0])[0]).shape[self.tokens[products[0]][0][0]]
         self.experts = [

@@ -14,7 +14,7 @@ from spmd_compiler.ir.nodes import is_getitem, is_tensor, is_view, operands
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.rewriting import insert_traced
-from spmd_compiler.ir.roles import batch_axes_of
+from spmd_compiler.ir.roles import token_axes_of
 from spmd_compiler.passes.dispatch import expert_axes
 from spmd_compiler.rules.experts import GROUPED
 from spmd_compiler.sharding import ops
@@ -31,7 +31,7 @@ _ROW_BY_ROW = {aten.cat.default, aten.slice_scatter.default, aten.index.Tensor, 
 def route_locally(program: Program) -> None:
     found = [node for op in _SORTS for node in program.graph.find_nodes(op="call_function", target=op)]
     sorts = {node for node in found if Notes(node).distributed and node.args[0].meta["val"].ndim == 1}
-    blocks = math.prod(program.mesh.ranks[axis] for axis in batch_axes_of(program)) if sorts else 1
+    blocks = math.prod(program.mesh.ranks[axis] for axis in token_axes_of(program)) if sorts else 1
     blocks *= program.options.micro_batches if sorts else 1
     if blocks == 1:
         return

@@ -92,3 +92,9 @@ def test_a_token_is_priced_for_its_own_expert_alone(fake_mesh):
         < sum(x.seconds for x in report.events if x.name in ("at_experts", "grouped_in_blocks"))
         < 1.6 * arithmetic
     )
+
+
+def test_tokens_that_need_a_gradient_show_the_batch(fake_mesh):
+    mesh, (tokens, _, *weights) = fake_mesh(dp=2), arguments(torch.empty(64), [Shard(0)], [Shard(0)])
+    placed = [spread(x, mesh, *placements) for x, *placements in (tokens, *weights)]
+    assert dispatches(spmd.explain(lambda x, *ws: mixture(x, x[:, :EXPERTS].argmax(1), *ws), *placed).graphs)

@@ -86,7 +86,7 @@ class Trace:
                 if is_tensor(node) and x is not None:
                     arguments[node] = x
                     notes.placed = Placed.of(x) if isinstance(x, DTensor) else None
-                    notes.is_weight = is_weight(x)
+                    notes.is_weight, notes.is_parameter = is_weight(x), isinstance(x, nn.Parameter)
         written = [d.mutated_input for d in described if isinstance(d, descriptors.InputMutationAOTOutput)]
         written += [node.meta["desc"] for node in arguments if write_to(node)]
         access = Access([node.meta["desc"] for node in arguments if node.users], written)

@@ -58,7 +58,8 @@ class Notes:
     # From capture, on inputs.
     name: str | None = None  # what the user calls it; None if no call passes it
     placed: Placed | Follows | None = None
-    is_weight: bool = False
+    is_weight: bool = False  # a parameter, or another leaf that needs a gradient
+    is_parameter: bool = False
     is_incoming_gradient: bool = False  # nothing guards how it arrives
     # From the passes, in their order.
     distributed: bool = False  # the compiler partitions it; other nodes run as written on each rank

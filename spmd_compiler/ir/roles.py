@@ -51,6 +51,13 @@ def batch_axes_of(program: Program) -> frozenset[int]:
     )
 
 
+def token_axes_of(program: Program) -> frozenset[int]:
+    """As `batch_axes_of`, but a matrix of tokens may also need a gradient."""
+    matrices = [x for x in program.inputs if is_tensor(x) and x.meta["val"].ndim == 2 and not Notes(x).is_parameter]
+    leaves = [(x, placed) for x in matrices if Notes(x).is_weight and isinstance(placed := Notes(x).placed, Placed)]
+    return batch_axes_of(program) or batch_axes(program.mesh.layout_of(p, program.type_of(x).shape) for x, p in leaves)
+
+
 def kind_of_step(program: Program) -> str:
     return "training step" if any(map(is_backward, program.graph.nodes)) else "inference"
 

@@ -223,8 +223,10 @@ class Search:
         """Estimates how few layers need be recomputed. The peak is convex in their number, so that errs upward."""
         lean = Outcome.of(keeping.but(recompute=self.layers))
         full, count = keeping.leanest, len(self.layers)
-        if not self._fits(lean) or self.staging:  # stages must keep step, so all recompute alike
+        if not self._fits(lean):
             return lean
+        if self.staging or keeping.thrift.micro_batches > 1:  # each turn would gather and reduce, which costs more
+            return self._gathering_less(lean.trial)
         kept = int(count * (self.budget - lean.peak_bytes) / (full.peak_bytes - lean.peak_bytes))
         return lean._replace(
             spared=kept,

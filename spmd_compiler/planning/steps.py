@@ -129,5 +129,7 @@ def _named(program: Program, node: fx.Node | None, x: Tensor, name: str) -> fx.N
         with program.graph.inserting_before(), program.fake_mode:
             node = program.graph.placeholder(f"unread_{len(program.inputs)}")
             node.meta["val"] = torch.empty(x.shape, dtype=x.dtype, device="cpu")
-    Notes(node).name, Notes(node).is_weight = name, isinstance(x, nn.Parameter)
+    notes = Notes(node)
+    notes.name = name
+    notes.is_weight = notes.is_parameter = isinstance(x, nn.Parameter)
     return node
