@@ -23,7 +23,8 @@ golden: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tools.bench_layouts
 	$(BIN)/python -m tools.bench_layouts --link 50
-	$(BIN)/python -m tools.bench_scale context experts --link 10
+	$(BIN)/python -m tools.bench_scale context --link 10
+	$(BIN)/python -m tools.bench_scale experts --link 50
 	$(BIN)/python -m tools.bench_scale micro_batches attention_memory
 	$(BIN)/python -m tools.bench
 	$(BIN)/python -m tools.bench_trainer

@@ -40,11 +40,11 @@ class Job(NamedTuple):
 
 JOBS = {
     # torchtitan's benchmarks
-    "8B": Job(llama(4096, 14336, 32), {"dp": 8}, 16, 8192),
     "70B": Job(llama(8192, 28672, 80), {"dp": 32, "tp": 8}, 512, 8192),
     # "The Llama 3 Herd of Models", table 4
     "405B": Job(llama(16384, 53248, 126), {"pp": 16, "dp": 64, "tp": 8}, 2048, 8192),
-    "405B-128k": Job(llama(16384, 53248, 126), {"pp": 16, "dp": 8, "cp": 16, "tp": 8}, 128, 131072),
+    # That table's cuts for 128k tokens, on the small model
+    "128k": Job(llama(4096, 14336, 32), {"cp": 16, "tp": 8}, 16, 131072),
     # Megatron's shape for it: 8 stages, and the experts over 32 ranks
     "Qwen3-235B": Job(QWEN3_235B, {"pp": 8, "ep": 32}, 2048, 4096),
 }
@@ -52,7 +52,11 @@ JOBS = {
 
 def recipe(model, mesh):
     """Pins for `plan`, which still chooses the micro-batches and what to recompute."""
-    jobs = {"fully_sharded": "ep" if "ep" in mesh else "dp", "tensor_parallel": "tp", "pipeline": "pp"}
+    jobs = {
+        "fully_sharded": next(name for name in ("ep", "dp", "cp") if name in mesh),
+        "tensor_parallel": "tp",
+        "pipeline": "pp",
+    }
     jobs = {job: name for job, name in jobs.items() if name in mesh}
     rules = spmd.standard_rules(model, **jobs, schedule="interleaved" if "pp" in mesh else None)
     return {"pinned": rules, "batch": {name: Shard(int(name == "cp")) for name in mesh if name in ("dp", "ep", "cp")}}
