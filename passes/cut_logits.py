@@ -16,6 +16,7 @@ from spmd_compiler.sharding.sizes import is_static
 from spmd_compiler.solver.vertices import Value, Vertex, build_vertices
 
 LARGEST_WHOLE = 8  # buckets of logits on a rank. Each part then takes a quarter of that, if it can.
+NARROWEST = 4  # times the head's input. Other activations are as large as narrower logits.
 MOST_PARTS = 16
 LARGEST_LOSS = 0.25  # of the head's time, for summing its weights' gradient over the parts
 
@@ -41,6 +42,8 @@ def cut_logits(program: Program) -> None:
 
 def _parts(program: Program, head: fx.Node) -> int:
     (rows, words), cost, ranks = program.type_of(head).shape, cost_model(program), math.prod(program.mesh.ranks)
+    if words < NARROWEST * program.symbols.estimate(program.type_of(head.args[0]).shape[1]):
+        return 1
     buckets = 4 * rows * words / ranks / max(program.options.profile.bucket_bytes, 1)
     # For each weight of the head: a multiplication by each row three times, and a term added in each part.
     affordable = LARGEST_LOSS * cost.arithmetic_time(6 * rows / ranks, head.meta["val"].itemsize) / cost.memory_time(12)
