@@ -81,3 +81,9 @@ def test_no_rank_holds_a_mask(devices, name):
         assert graphs[0].program.graph.find_nodes(op="call_function", target=masked_attention)
         assert max(x.numel() for x in values if isinstance(x, torch.Tensor)) < LENGTH**2
     return logits, [x / LENGTH for x in gradients(model)]
+
+
+def test_a_short_sequence_sends_only_its_keys_and_values():
+    inputs = [trainable(1, 16, 512, 32), trainable(1, 1, 512, 32)]
+    traced = Traced(lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True), inputs)
+    assert report_on(traced.plan((2,), [[Shard(2)]] * 2), "").sent_bytes <= 2 * inputs[1].nbytes

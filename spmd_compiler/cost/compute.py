@@ -13,6 +13,7 @@ from spmd_compiler.rules.factoring import Factoring, Strategy
 from spmd_compiler.sharding.layout import whole
 
 FUSED_TRAFFIC = 0.5  # the share of an op's operands and results that still touches memory after fusion
+SHORTEST_BALANCED = 1024  # positions. Fewer are a tile or two of a kernel, and not worth traffic to balance.
 
 
 def node_time(program: Program, node: fx.Node) -> float:
@@ -70,6 +71,6 @@ def _flops(cost: CostModel, factoring: Factoring, strategy: Strategy) -> float:
         if option.cut:
             size = max(cost.estimate(option.cut.size or sizes[option.cut.label]), 1)
             share *= math.ceil(size / ranks) / size
-            if option.cut.label in factoring.rule.causal:
+            if option.cut.label in factoring.rule.causal and sizes[option.cut.label] >= SHORTEST_BALANCED:
                 latest += (ranks - 1) / (cost.estimate(option.cut.outer) * ranks)
     return 2 * math.prod(sizes[label] for label in own) * unlabelled * share * latest
