@@ -173,5 +173,5 @@ def _gradient_rule(op: Any, *args: Any, **kwargs: Any) -> Rule:
     return d.rule(operands, results, functools.partial(_backward, _is_triangular(given)), **traits)
 
 
-for _op in NEVER_DRAW:
+for _op in sorted(NEVER_DRAW, key=str):  # the same order in every process
     rule_for(_op)(functools.partial(_gradient_rule if "backward" in _op.name() else _rule, _op))
