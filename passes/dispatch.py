@@ -10,7 +10,6 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.ir.nodes import (
@@ -21,6 +20,7 @@ from spmd_compiler.ir.nodes import (
     is_random,
     is_tensor,
     operands,
+    unknown_sizes,
 )
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
@@ -90,7 +90,7 @@ class _Mixture:
         ]
         after = descendants(products, self._can_move)
         moving = ancestors(products, after.__contains__) | {user for node in products for user in node.users}
-        self.nodes = sorted(node for node in moving if not self._is_transposed(node))
+        self.nodes = dict.fromkeys(sorted(node for node in moving if not self._is_transposed(node)))
         self.there: dict[fx.Node, fx.Node] = {}
 
     def _token_dims(self, product: fx.Node) -> tuple[dict[int, int], dict[int, int]]:
@@ -134,8 +134,10 @@ class _Mixture:
         return [x for x in operands(node) if self._has_rows(x) and x.meta["val"].ndim >= ndim]
 
     def _is_read_at_home(self, node: fx.Node) -> bool:
-        inside = set(self.nodes)
-        return any(user not in inside and not self._is_transposed(user) for user in node.users)
+        return any(map(self._stays_at_home, node.users))
+
+    def _stays_at_home(self, node: fx.Node) -> bool:
+        return node not in self.nodes and not self._is_transposed(node)
 
     def best_axis(self) -> int | None:
         program, cost = self.program, cost_model(self.program)
@@ -174,16 +176,15 @@ class _Mixture:
         self.counts, self.order, self.back, own_ends = insert_traced(
             program, first, lambda ends: ops.routes(ends.view(*self.blocks, -1), *self.where), self.ends
         )
-        (rows,) = free_unbacked_symbols(self.order.meta["val"])
+        (rows,) = unknown_sizes(self.order)
         program.symbols.routed[rows] = program.symbols.estimate(self.rows) // self.count
         self.there[self.ends] = own_ends
-        inside = set(self.nodes)
         for node in self.nodes:
             self.there[node] = self._at_experts(node) if node in self.tokens else self._on_rows(node)
         for node in filter(is_tensor, self.nodes):
             if self._is_read_at_home(node):
                 home = self._returned(node) if self._has_rows(node) else self.there[node]
-                node.replace_all_uses_with(home, lambda user: user not in inside and not self._is_transposed(user))
+                node.replace_all_uses_with(home, self._stays_at_home)
 
     def _sent(self, x: fx.Node, reader: fx.Node) -> fx.Node:
         def send(x: Tensor, counts: Tensor, order: Tensor) -> list[Tensor]:

@@ -39,7 +39,7 @@ class _When(NamedTuple):
 
 
 def divide(program: Program) -> None:
-    if program.mesh.pipeline or (program.mesh.time is not None and program.options.micro_batches == 1):
+    if program.mesh.pipeline or (program.mesh.time is not None and not program.has_micro_batches):
         remake_light_values(program)
     if program.mesh.pipeline:
         copy_what_leaves(program)

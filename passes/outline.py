@@ -10,13 +10,21 @@ import math
 from collections.abc import Iterator
 
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.cost.compute import node_time
 from spmd_compiler.cost.memory import bucketed_bytes, local_bytes
 from spmd_compiler.ir.likeness import Likeness, Run, best_run
-from spmd_compiler.ir.nodes import communicates, is_getitem, is_heavy, is_input_write, is_pointwise, is_tensor, operands
+from spmd_compiler.ir.nodes import (
+    communicates,
+    is_getitem,
+    is_heavy,
+    is_input_write,
+    is_pointwise,
+    is_tensor,
+    operands,
+    unknown_sizes,
+)
 from spmd_compiler.ir.notes import step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import Roles
@@ -91,7 +99,7 @@ def _in_order(graph: fx.Graph, urgent: set[fx.Node]) -> list[fx.Node]:
 def _is_cheap(node: fx.Node) -> bool:
     """It is no dearer to keep its operands than its result."""
     large = [x for x in operands(node) if x.meta["val"].ndim]
-    return is_pointwise(node) and len(large) == 1 and not free_unbacked_symbols(node.meta["val"])
+    return is_pointwise(node) and len(large) == 1 and not unknown_sizes(node)
 
 
 class _Cutter:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.types import py_sym_types
 
 from spmd_compiler.ir.nodes import (
@@ -28,6 +27,7 @@ from spmd_compiler.ir.nodes import (
     is_view,
     regroup,
     symbolic_size,
+    unknown_sizes,
     updates_in_place,
 )
 from spmd_compiler.ir.notes import PACKING, WRITING, Notes, Piece
@@ -54,11 +54,11 @@ def is_remade(node: fx.Node) -> bool:
         return node.op == "get_attr"
     if isinstance(value, py_sym_types):
         reads_data = not isinstance(value, torch.SymInt) and any(map(is_tensor, node.all_input_nodes))
-        return not (reads_data or is_getitem(node) or free_unbacked_symbols(value))
+        return not (reads_data or is_getitem(node) or unknown_sizes(node))
     is_alias = is_view(node) or node.target is regroup or (changes_layout(node) and not communicates(node))
     is_empty = getattr(node.target, "overloadpacket", None) in (aten.empty, aten.empty_strided)
     is_marker = is_getitem(node) or node.target in (ops.seam, depart)
-    return (is_alias or is_empty) and is_tensor(node) and not is_marker and not free_unbacked_symbols(value)
+    return (is_alias or is_empty) and is_tensor(node) and not is_marker and not unknown_sizes(node)
 
 
 def readers_of(node: fx.Node) -> Iterator[fx.Node]:
@@ -125,7 +125,7 @@ class _Former:
     def stays_inside(self, node: fx.Node) -> bool:
         """Whether it is a buffer of a known size, or else is read only in its own piece."""
         value = node.meta.get("val")
-        is_buffer = is_tensor(node) and value.layout is torch.strided and self.routed >= {*free_unbacked_symbols(value)}
+        is_buffer = is_tensor(node) and value.layout is torch.strided and self.routed >= unknown_sizes(node)
         if is_buffer and not (is_user_collective(node) and "wait" not in node.target.name()):
             return True
         return all(self.piece.get(reader) == self.piece[node] for reader in readers_of(node))
@@ -161,7 +161,7 @@ class _Former:
             return node
         fuses = is_pointwise(node) or node.target is aten.copy.default
         is_own = fuses and self.piece.get(node, self.last).block == piece.block
-        if not is_own or is_random(node) or free_unbacked_symbols(node.meta["val"]):
+        if not is_own or is_random(node) or unknown_sizes(node):
             return node
         if node not in copies:
             sources = {x: self._again(x, piece, copies) for x in node.all_input_nodes}

@@ -26,9 +26,7 @@ class _Reuse(NamedTuple):
 
 
 def regather(program: Program, budget: int | None = None) -> None:
-    if (
-        budget is None and program.mesh.time is not None and program.options.micro_batches > 1
-    ):  # each section is done by itself
+    if program.has_micro_batches and not program.is_section:  # each section is done by itself
         return
     early = free_of(program.graph) | _gathered_keys(program.graph)
     # At the end of a layer that stands for many, the others run.

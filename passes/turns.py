@@ -55,14 +55,13 @@ class Turns:
     """`by_turn` runs for each micro-batch. So does `sunk`, which could run once, but would then be kept throughout."""
 
     def __init__(self, program: Program) -> None:
-        self.program, options = program, program.options
+        self.program = program
         # If only the head takes turns, its weights and their gradient would be whole meanwhile anyway.
-        self.budget = options.profile.keep_gathered_bytes if options.micro_batches > 1 else math.inf
+        self.budget = program.options.profile.keep_gathered_bytes if program.has_micro_batches else math.inf
         self.by_turn = {node for node in program.graph.nodes if needs_a_turn(program, node)}
         self.sunk: set[fx.Node] = set()
         if self.by_turn:
-            self._keep_weights()
-            self._keep_gradients()
+            self._spend_budget()
             self._mark_ends()
 
     def _affords(self, node: fx.Node, size: int) -> bool:
@@ -72,8 +71,8 @@ class Turns:
         self.budget -= size if (affords := size <= self.budget) else 0
         return affords
 
-    def _keep_weights(self) -> None:
-        """Gathers save the most for their bytes, and casts the least."""
+    def _spend_budget(self) -> None:
+        """Gathered weights save the most time for their bytes, then unreduced gradients, and casts the least."""
         program = self.program
         light = free_of(program.graph, lambda node: is_heavy(node) or is_ordered(node) or node in self.by_turn)
         prepared = descendants((x for x in program.inputs if Notes(x).is_weight), light.__contains__)
@@ -83,11 +82,17 @@ class Turns:
             for x in program.graph.nodes
             if x in prepared and is_tensor(x) and x.op != "placeholder" and not is_remade(x)
         ]
-        kept, dropped = set[fx.Node](), set[fx.Node]()
-        for node in sorted(read, key=lambda node: node not in gathered):
-            if stages := {Notes(x).stage for x in readers_of(node) if x in self.by_turn}:
-                is_sent = stages != {Notes(node).stage}
-                (kept if is_sent or self._affords(node, local_bytes(program, node)) else dropped).add(node)
+        stages = {node: {Notes(x).stage for x in readers_of(node) if x in self.by_turn} for node in read}
+        read = [node for node in read if stages[node]]
+
+        def keeps(node: fx.Node) -> bool:
+            is_sent = stages[node] != {Notes(node).stage}
+            return is_sent or self._affords(node, local_bytes(program, node))
+
+        kept = {node for node in read if node in gathered and keeps(node)}
+        self._keep_gradients()
+        kept |= {node for node in read if node not in gathered and keeps(node)}
+        dropped = set(read) - kept
         self.sunk = ancestors(dropped, lambda node: node in prepared and node.op != "placeholder" and node not in kept)
 
     def _keep_gradients(self) -> None:

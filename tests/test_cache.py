@@ -43,7 +43,7 @@ def hits_and_result(mesh, placement=Shard(0), **settings):  # noqa: B008
 @on_ranks(2)
 def test_warm_cold_stale_and_damaged_ranks_agree(mesh, tmp_path):
     is_first = dist.get_rank() == 0
-    with mock.patch.object(caching, "_source_digest", lambda: f"{tmp_path}"):
+    with mock.patch.object(caching, "source_digest", lambda: f"{tmp_path}"):
         with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
             assert hits_and_result(mesh) == 0
             artifacts, info = torch.compiler.save_cache_artifacts()
@@ -64,8 +64,27 @@ def test_warm_cold_stale_and_damaged_ranks_agree(mesh, tmp_path):
         if is_first:
             torch.compiler.load_cache_artifacts(artifacts)
         assert hits_and_result(mesh) == is_first
-    with mock.patch.object(caching, "_source_digest", lambda: f"{tmp_path}{'' if is_first else 'another release'}"):
+    with mock.patch.object(caching, "source_digest", lambda: f"{tmp_path}{'' if is_first else 'another release'}"):
         assert hits_and_result(mesh) == is_first
+
+
+def test_a_graph_with_no_local_op_is_cached_too(fake_mesh):
+    x = spread(torch.ones(4, 3), fake_mesh(dp=2), Shard(0))
+    for _ in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(lambda x: x.t(), backend="spmd")(x)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_another_program_finds_the_kernels_of_an_equal_piece(fake_mesh, tmp_path):
+    x = spread(torch.ones(4, 3), fake_mesh(dp=2), Shard(0))
+    for index in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        with mock.patch.object(caching, "source_digest", return_value=f"{tmp_path}{index}"):
+            torch.compile(lambda x: x @ x.new_ones(3, 3), backend="spmd")(x)
+    assert counters["aot_autograd"]["autograd_cache_miss"] == counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 @on_ranks(2)
@@ -122,6 +141,6 @@ def test_a_rule_of_the_users_turns_the_cache_off(fake_mesh):
     x = spread(torch.ones(4, 3), fake_mesh(dp=2), Shard(0))
     with mock.patch.dict(RULES), mock.patch.object(extension, "TAUGHT", taught := set()):
         spmd.register_rule(torch.ops.aten.sin.default, functools.partial(lambda x: Rule.parse("... -> ...")))
-        with mock.patch.object(caching, "TAUGHT", taught), mock.patch.object(caching, "_source_digest") as keyed:
+        with mock.patch.object(caching, "TAUGHT", taught), mock.patch.object(caching, "source_digest") as keyed:
             torch.compile(lambda x: x.t(), backend="spmd")(x)
     assert taught and not keyed.called

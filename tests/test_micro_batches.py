@@ -132,6 +132,28 @@ def test_activations_shrink_and_weights_travel_as_seldom_as_memory_allows(fake_m
     assert roomy.sent_bytes == whole.sent_bytes and tight.sent_bytes >= 8 * whole.sent_bytes
 
 
+def test_spare_memory_saves_reductions_before_it_saves_casts(fake_mesh):
+    def sent(**options):
+        model = spmd.distribute(nn.Linear(256, 256, bias=False), mesh, {})
+        model.weight.grad = spread(torch.zeros(256, 256), mesh, Shard(0))
+
+        def step(x):
+            with torch.autocast("cpu", torch.bfloat16):
+                model(x).square().mean().backward()
+            return spmd.constrain(model.weight.grad, Shard(0))
+
+        return (
+            spmd.explain(step, spread(torch.empty(1 << 15, 256), mesh, Shard(0)), options=options).graphs[0].sent_bytes
+        )
+
+    mesh, half_a_gradient = fake_mesh(dp=2), 256 * 256 * 2
+    assert (
+        sent(micro_batches=8, keep_gathered_bytes=half_a_gradient)
+        == sent(micro_batches=8)
+        < sent(micro_batches=8, keep_gathered_bytes=0)
+    )
+
+
 def test_a_batch_that_is_needed_whole_too_often_runs_whole(fake_mesh):
     mesh = fake_mesh(dp=2)
     model = spmd.distribute(

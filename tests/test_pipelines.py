@@ -64,19 +64,22 @@ def test_the_embedding_and_the_head_count_in_the_balance():
     assert list(map(schedule.rank_of, balanced((0.1, 1, 1, 1, 1, 2), schedule))).count(1) == 3
 
 
+def in_two_micro_batches(model, optimizer):
+    @torch.compile(backend="spmd_eager", options={"micro_batches": 2})
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 @on_ranks(2)
 def test_a_checkpoint_loads_into_other_stages_and_layouts(mesh, tmp_path):
     def job(**jobs):
         model = distributed(Devices(mesh), chain(), **jobs)
         optimizer = torch.optim.AdamW(model.parameters())
-
-        @torch.compile(backend="spmd_eager", options={"micro_batches": 2})
-        def step(x):
-            model(x).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return {"model": model, "optimizer": optimizer}, step
+        return {"model": model, "optimizer": optimizer}, in_two_micro_batches(model, optimizer)
 
     (parts, step), x = job(pipeline="dp"), torch.randn(4, 5)
     assert sum(p.to_local().numel() for p in parts["model"].parameters()) == 2 * 30
@@ -125,14 +128,7 @@ def test_a_trainer(mesh, tmp_path):
 def lose_the_first_stage(mesh):
     """The last stage has all that its update needs before the first has run its backward."""
     model = distributed(Devices(mesh), chain(2), pipeline="dp", schedule="1f1b")
-    optimizer = torch.optim.SGD(model.parameters())
-
-    @torch.compile(backend="spmd_eager", options={"micro_batches": 2})
-    def step(x):
-        model(x).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    step = in_two_micro_batches(model, torch.optim.SGD(model.parameters()))
     step(x := torch.randn(4, 5))
     before = [p.to_local().clone() for p in model.parameters()]
     if dist.get_rank() == 0:

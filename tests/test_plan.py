@@ -20,6 +20,7 @@ from spmd_compiler.planning import planner
 from tests import models
 from tests.compare import assert_close
 from tests.ranks import on_ranks, run
+from tools.cluster_plans import QWEN3_235B
 
 STORED = Path(__file__).with_name("stored")
 
@@ -76,6 +77,16 @@ def test_smaller_budgets_are_kept_down_to_the_one_that_the_error_names():
     assert len(tight.options["recompute"]) > len(middle.options["recompute"]) > len(free.options["recompute"]) == 0
     with pytest.raises(spmd.SpmdError, match="no plan fits"):
         spmd.plan(*job, mesh, smallest - 1, hardware="cpu")
+
+
+@pytest.mark.long
+def test_experts_go_on_the_fast_links_and_recomputation_spares_micro_batches():
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(QWEN3_235B)
+        inputs = dict.fromkeys(("input_ids", "labels"), torch.empty(2048, 4096, dtype=torch.int64))
+    plan = spmd.plan(model, inputs, {"nodes": 32, "gpus": 8}, "72GiB", hardware="h100", autocast=torch.bfloat16)
+    assert plan.parameters["model.layers.5.mlp.experts.down_proj"][1] == Shard(0)
+    assert plan.options["recompute"] and plan.options["micro_batches"] == 2
 
 
 def test_one_layer_predicts_all(monkeypatch):

@@ -36,6 +36,7 @@ class Job(NamedTuple):
     mesh: dict
     batch: int
     length: int
+    planned_mesh: dict | None = None  # for the planner, if the recipe's has no dimension for the GPUs of a node
 
 
 JOBS = {
@@ -46,7 +47,7 @@ JOBS = {
     # That table's cuts for 128k tokens, on the small model
     "128k": Job(llama(4096, 14336, 32), {"cp": 16, "tp": 8}, 16, 131072),
     # Megatron's shape for it: 8 stages, and the experts over 32 ranks
-    "Qwen3-235B": Job(QWEN3_235B, {"pp": 8, "ep": 32}, 2048, 4096),
+    "Qwen3-235B": Job(QWEN3_235B, {"pp": 8, "ep": 32}, 2048, 4096, {"nodes": 32, "gpus": 8}),
 }
 
 
@@ -68,10 +69,11 @@ def measure(name):
         model = hf.AutoModelForCausalLM.from_config(job.config)
         inputs = {key: torch.empty(job.batch, job.length, dtype=torch.int64) for key in ("input_ids", "labels")}
     print(f"\n{name} on {job.mesh}, {job.batch} x {job.length} tokens")
-    for title, pins in {"The recipe": recipe(model, job.mesh), "The plan": {}}.items():
+    contenders = {"The recipe": (job.mesh, recipe(model, job.mesh)), "The plan": (job.planned_mesh or job.mesh, {})}
+    for title, (mesh, pins) in contenders.items():
         start = time.perf_counter()
         try:
-            found = spmd.plan(model, inputs, job.mesh, MEMORY, hardware="h100", autocast=torch.bfloat16, **pins)
+            found = spmd.plan(model, inputs, mesh, MEMORY, hardware="h100", autocast=torch.bfloat16, **pins)
         except spmd.SpmdError as error:
             found = error
         print(f"{title}, after {time.perf_counter() - start:.0f} s. {found}", flush=True)

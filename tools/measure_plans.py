@@ -8,6 +8,7 @@ The predictions are for the profile that `calibrate` measures there.
 import argparse
 import copy
 import functools
+import statistics
 
 import torch
 import transformers as hf
@@ -21,13 +22,15 @@ from tools.bench import GPT2, training
 from tools.processes import allocated_during, growth_during, limit_link, median_seconds
 
 LLAMA = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_hidden_layers=1, vocab_size=4096)
-MODELS = {  # a wide model with few tokens, and a narrow one with many
+MODELS = {  # a wide model with few tokens, a narrow one with many, and one with layers enough for a pipeline
     "llama": (LLAMA, (2, 128)),
     "gpt2": (GPT2 | dict(n_embd=128, n_layer=1, n_positions=256, vocab_size=1024), (8, 256)),
+    "mistral": (LLAMA | dict(hidden_size=256, intermediate_size=768, num_hidden_layers=4, vocab_size=1024), (8, 128)),
 }
 
 
 def measure(mesh, name):
+    torch._dynamo.config.recompile_limit = 16  # all layouts share the step's code
     sizes, shape = MODELS[name]
     reference = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **sizes, use_cache=False))
     inputs = {key: torch.randint(1000, shape) for key in ("input_ids", "labels")}
@@ -41,6 +44,10 @@ def measure(mesh, name):
         "tensor, rows cut": dict(pinned=parallel, batch=Shard(0)),
         "replicated": dict(pinned={"*": Replicate()}, batch=Replicate()),
     }
+    if reference.config.num_hidden_layers > 1:
+        stages = spmd.standard_rules(reference, pipeline="dp")
+        layouts["fully sharded, 4 micro-batches"] = layouts["fully sharded"] | dict(micro_batches=4)
+        layouts["pipeline, 4 micro-batches"] = dict(pinned=stages, micro_batches=4)
     plans, steps, held, profile = {}, {}, {}, calibration.measure(torch.device("cpu"), mesh.size())
     for layout, pins in layouts.items():
         plan = plans[layout] = spmd.plan(reference, inputs, mesh, hardware=profile, **pins)
@@ -51,12 +58,14 @@ def measure(mesh, name):
         steps[layout]()
         kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
         held[layout] = sum(x.to_local().nbytes for x in kept)
-    seconds = median_seconds(steps, rounds=9, calls=2)
-    return [
+    seconds = median_seconds(steps, rounds=5, calls=2)
+    agreement = statistics.correlation([plans[x].seconds for x in plans], [seconds[x] for x in plans], method="ranked")
+    rows = [
         f"| {name} | {layout} | {plan.seconds * 1e3:.0f} | {seconds[layout] * 1e3:.0f} | {size_text(plan.peak_bytes)} "
         f"| {' | '.join(size_text(held[layout] + peak(steps[layout])) for peak in (allocated_during, growth_during))} |"
         for layout, plan in plans.items()
     ]
+    return [*rows, f"\nThe rank correlation of predicted and measured times is {agreement:.2f}, with {profile}"]
 
 
 if __name__ == "__main__":

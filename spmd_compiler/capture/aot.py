@@ -207,8 +207,11 @@ def process_tangent(stock: Callable[..., Any], x: Any, expected: Any, *args: Any
     return (x, [x]) if isinstance(expected, AnyTangent) else stock(x, expected, *args, **kwargs)
 
 
-def save_draws(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:
-    """Under a memory budget the partitioner would recompute even what must be saved, and so draw anew."""
+def choose_saved(stock: Callable[..., list[fx.Node]], joint: fx.Graph, nodes: Any, **kwargs: Any) -> list[fx.Node]:
+    """Micro-batches save only what backward cannot make anew.
+
+    Other graphs also save their draws, which the partitioner would repeat under a memory budget.
+    """
     if any(Notes(node).is_never_saved for node in joint.nodes):
         backward = [node for node in nodes.required_bw_nodes if node.op != "output"]
         again = ancestors(backward, lambda node: Notes(node).is_never_saved or not nodes.is_required_fw(node))

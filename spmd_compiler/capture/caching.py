@@ -1,10 +1,7 @@
 """What AOTAutograd's cache must know beyond its own key, which sees only global fakes."""
 
 import dataclasses
-import functools
-import hashlib
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,12 +17,10 @@ from spmd_compiler.capture.origins import example, graphs_in, storage_of
 from spmd_compiler.capture.reading import Trace, is_weight
 from spmd_compiler.ir.notes import Unpinned
 from spmd_compiler.rules.notation import TAUGHT
-from spmd_compiler.runtime.checksums import digest
+from spmd_compiler.runtime.checksums import digest, source_digest
 from spmd_compiler.sharding import ops
 from spmd_compiler.sharding.mesh import Placed
 from spmd_compiler.sharding.stages import stage_of
-
-PACKAGE = Path(__file__).parents[1]
 
 # Our own targets in Dynamo's graphs. Their code is in the key.
 _OWN_TARGETS = (
@@ -68,7 +63,7 @@ def key_of(trace: Trace) -> str | None:
         return each and (mesh.number_of(each.mesh), each.placements)
 
     parts = {
-        "source": _source_digest(),
+        "source": source_digest(),
         "function": trace.where,
         "options": dataclasses.replace(trace.options, inductor=None),
         "attention kernels": torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True),
@@ -110,9 +105,3 @@ def _describe(mesh: DeviceMesh) -> Any:
             getattr(mesh, "_dim_group_names", None),
             (stage := stage_of(mesh)) and stage[1:],
         )
-
-
-@functools.cache
-def _source_digest() -> str:
-    files = sorted(PACKAGE.rglob("*.py", recurse_symlinks=True))
-    return hashlib.blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -14,6 +14,7 @@ from spmd_compiler.local import causal
 from spmd_compiler.local.dispatch import exchange_rows
 from spmd_compiler.rules import masked
 from spmd_compiler.runtime import polling
+from spmd_compiler.runtime.checksums import source_digest
 from spmd_compiler.sharding import ops
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ class KeepingOverlap(InductorChoices):
         return not is_across and super().can_fuse(scheduler, node1, node2, shared_data_score)
 
     def uuid(self) -> str:
-        return "spmd: no fusion across collectives"
+        return source_digest()  # it enters the key of Inductor's cache, and so stands for our lowerings too
 
 
 def _positions_of_collectives(scheduler: Any) -> list[int]:

@@ -58,6 +58,8 @@ def get_attribute(stock: Stock, x: Variable, tx: Any, name: str) -> Variable:
 def call_method(stock: Stock, x: Variable, tx: Any, name: str, args: list, kwargs: dict) -> Variable:
     if name == "item" and optimizers.in_optimizer(tx) and x.dtype.is_floating_point:
         return stock(x, tx, "clone", [], {})  # Adafactor's scalars stay tensors, and the host does not wait
+    if name == "to" and len(args) == 1 and not kwargs and _is_device_of(x, args[0]):
+        return x  # as clipping asks of each gradient's norm
     if name == "backward":
         backward.before_differentiating(tx, torch.Tensor.backward, [x, *args], kwargs)
         if all(isinstance(mode.value, DeviceContext) for mode in tx.symbolic_torch_function_state.mode_stack):
@@ -99,6 +101,10 @@ def set_data(stock: Stock, x: Variable, tx: Any, value: Variable) -> Variable:
 
 def inline_region(stock: Stock, region: Variable, tx: Any, args: list, kwargs: dict) -> Variable:
     return args[0].call_function(tx, args[1:], kwargs)
+
+
+def _is_device_of(x: Variable, given: Variable) -> bool:
+    return given.is_python_constant() and given.as_python_constant() == x.device
 
 
 def _has_own_grad_dtype(x: Variable) -> bool:

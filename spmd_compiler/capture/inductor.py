@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import fx
+from torch._dynamo.utils import count_calls
 from torch._functorch._aot_autograd.aot_autograd_result import BundledOutputCodeLoadable
 from torch._guards import TracingContext
 from torch._inductor import compile_fx, config
@@ -146,16 +147,18 @@ def _compile(module: fx.GraphModule, static: list[int], device: torch.device, ph
         compile_fx._recursive_record_user_visible_output_idxs(module)
         # Inductor checks the alignment of all inputs but static ones, and only CUDA graphs gain from those.
         static = static if shared.cudagraphs else []
-        compiled = compile_fx.compile_fx_inner(
-            module,
-            examples,
-            static_input_idxs=static,
-            cudagraphs=shared.cudagraphs,
-            boxed_forward_device_index=shared.device,
-            is_backward=phase == "backward",
-            is_inference=phase == "inference",
-        )
-    if static and hasattr(compiled, "current_callable"):  # a graph with no op has none
+        # Bundling turns off Inductor's own cache, through which ranks share pieces. Only a graph with no op needs it.
+        with torch._functorch.config.patch(bundled_autograd_cache=not count_calls(module.graph)):
+            compiled = compile_fx.compile_fx_inner(
+                module,
+                examples,
+                static_input_idxs=static,
+                cudagraphs=shared.cudagraphs,
+                boxed_forward_device_index=shared.device,
+                is_backward=phase == "backward",
+                is_inference=phase == "inference",
+            )
+    if static:
         run, written = compiled.current_callable, compiled.mutated_input_idxs
         compiled.current_callable = align_inputs_from_check_idxs(run, static, written)
     return compiled

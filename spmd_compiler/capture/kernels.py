@@ -26,7 +26,10 @@ def open_kernel(node: fx.Node) -> bool:
 
 
 def expert_product(tokens: Tensor, experts: Tensor, offs: Tensor) -> Tensor:
-    """Hugging Face's stand-in for `grouped_mm` ignores autocast, and makes both gradients in one op."""
+    """Hugging Face's stand-in for `grouped_mm` ignores autocast, and makes both gradients in one op.
+
+    It also zeroes the rows past the last offset. Its callers mask those, since `grouped_mm` does not.
+    """
     device_type, dtype = tokens.device.type, tokens.dtype
     if dtype is torch.float32 and torch.is_autocast_enabled(device_type):
         tokens, experts = (x.to(torch.get_autocast_dtype(device_type)) for x in (tokens, experts))

@@ -7,7 +7,6 @@ Beside these, capture sets fields of objects that belong to one compilation of o
 
 import contextlib
 import functools
-import gc
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +32,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.garbage import collecting_rarely
 from spmd_compiler.capture import aot, dtensor, guards, inputs, layers, optimizers, origins, recordings
 from spmd_compiler.capture.fragments import Fragments, trace_from_own_frame
 from spmd_compiler.capture.graph import compile_graph
@@ -110,7 +110,7 @@ PATCHES = {
     "gradients": Patch(
         AOTDispatchAutograd, "process_runtime_tangent", aot.process_tangent, "Let DTensor gradients in."
     ),
-    "draws": Patch(partitioners, "choose_saved_values_set", aot.save_draws, "A memory budget must not draw anew."),
+    "draws": Patch(partitioners, "choose_saved_values_set", aot.choose_saved, "Save all draws, and no micro-batch."),
 }
 WHILE_PLANNING = [Patch(ctx_manager.AutocastModeVariable, "create", autocast_on_cpu, "There may be no GPU here.")]
 
@@ -205,8 +205,7 @@ def _converting() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(DYNAMO_CONFIG | _deferred_logging()))
         stack.enter_context(applied(PATCHES.values()))
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(300_000, 20)  # tracing makes millions of objects that live to its end
+        stack.enter_context(collecting_rarely())
         forget_methods = builder.VariableBuilder._type_dispatch_impl.cache_clear  # Dynamo keeps a table of them
         forget_methods()
         stack.callback(forget_methods)

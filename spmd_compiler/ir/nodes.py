@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler.ir.notes import Notes, Piece, step_of
@@ -24,6 +26,12 @@ SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, 
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def unknown_sizes(node: fx.Node) -> set[sympy.Symbol]:
+    """The symbols in its value that depend on data."""
+    is_static = is_tensor(node) and not node.meta["val"]._has_symbolic_sizes_strides  # far quicker to ask
+    return set() if is_static else set(free_unbacked_symbols(node.meta["val"]))
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

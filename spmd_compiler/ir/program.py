@@ -72,6 +72,11 @@ class Program:
     def symint(self, size: Size) -> Any:
         return size if is_static(size) else self.fake_mode.shape_env.create_symintnode(size, hint=None)
 
+    @property
+    def has_micro_batches(self) -> bool:
+        """The whole step takes turns. With a time axis and without these, only the head does."""
+        return self.mesh.time is not None and self.options.micro_batches > 1
+
     def order_of(self, node: fx.Node) -> Order:
         return order_of(node.meta["val"], lambda size: self.symbols.estimate(self.symbols.size(size)))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -70,6 +70,14 @@ def placed_by(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Placed:
             stage = Stage(mesh, Pipeline(axis, schedule), stages[placement.unit])
             return Placed(stage.mesh if mesh.size(axis) > 1 else mesh, with_state(placements, axis, Replicate()))
     return Placed(mesh, placements)
+
+
+def find_pipeline(placements: Mapping[str, tuple[Placement, ...]]) -> tuple[int, dict[str, InPipeline]] | None:
+    """Its axis, and the placement along it of each parameter that is on a stage."""
+    for axis, along in enumerate(zip(*placements.values(), strict=True)):
+        if stages := {name: p for name, p in zip(placements, along, strict=True) if isinstance(p, InPipeline)}:
+            return axis, stages
+    return None
 
 
 def pipeline_placements(module: nn.Module, schedule: str | None) -> dict[str, InPipeline]:

@@ -13,10 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from spmd_compiler.base.errors import SpmdError
+from spmd_compiler.base.garbage import collecting_rarely
 from spmd_compiler.base.options import GiB, Options
 from spmd_compiler.base.profiles import Profile, ProfileArgument
 from spmd_compiler.modules.matching import Rules, match_rules
-from spmd_compiler.modules.pipeline import InPipeline, on_stage, pipeline_placements
+from spmd_compiler.modules.pipeline import InPipeline, find_pipeline, on_stage, pipeline_placements
 from spmd_compiler.modules.standard import parallel_dims
 from spmd_compiler.planning.division import Division
 from spmd_compiler.planning.holdings import Holdings
@@ -42,6 +43,7 @@ _UNITS = {"": 1} | {prefix: 1000**power for power, prefix in enumerate("kmgt", 1
 _UNITS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
 
+@collecting_rarely()
 def plan(
     module: nn.Module | Callable[..., Any],
     inputs: Any,
@@ -169,12 +171,12 @@ def _parameter_pins(
     for name, placements in pins.items():
         if not all(type(p) in (Shard, Replicate, InPipeline) for p in placements):
             raise SpmdError(f"a plan holds only Shard and Replicate, but {name} is pinned to {placements}")
-    for axis in range(len(mesh.ranks)):
-        if stages := {name: p for name, each in pins.items() if isinstance(p := each[axis], InPipeline)}:
-            if missing := [name for name, _ in module.named_parameters() if name not in stages]:
-                raise SpmdError(f"a pipeline is pinned, but {missing[0]} is on none of its stages")
-            return {name: with_state(each, axis, Replicate()) for name, each in pins.items()}, (axis, stages)
-    return pins, None
+    if not (pipeline := find_pipeline(pins)):
+        return pins, None
+    axis, stages = pipeline
+    if missing := [name for name, _ in module.named_parameters() if name not in stages]:
+        raise SpmdError(f"a pipeline is pinned, but {missing[0]} is on none of its stages")
+    return {name: with_state(each, axis, Replicate()) for name, each in pins.items()}, pipeline
 
 
 def _input_pins(step: TracedStep, mesh: Mesh, batch: LayoutArgument | None) -> dict[str, Placements]:

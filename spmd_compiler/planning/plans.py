@@ -13,7 +13,7 @@ from spmd_compiler.base import stored
 from spmd_compiler.base.errors import SpmdError
 from spmd_compiler.base.options import attach_plan
 from spmd_compiler.base.profiles import Profile
-from spmd_compiler.modules.pipeline import InPipeline, on_stage
+from spmd_compiler.modules.pipeline import find_pipeline, on_stage
 from spmd_compiler.report import Report
 from spmd_compiler.report.text import size_text, time_text
 from spmd_compiler.sharding.layout import with_state
@@ -36,14 +36,6 @@ class Plan:
     report: Report | None = dataclasses.field(default=None, compare=False, repr=False)  # not saved
     rivals: list[str] = dataclasses.field(default_factory=list, compare=False, repr=False)  # why they lost; not saved
 
-    @property
-    def _stages(self) -> tuple[int, dict[str, InPipeline]] | None:
-        """The pipeline's axis, and each parameter's stage."""
-        for axis in range(len(self.mesh)):
-            if found := {name: p for name, each in self.parameters.items() if isinstance(p := each[axis], InPipeline)}:
-                return axis, found
-        return None
-
     def save(self, path: str | os.PathLike) -> None:
         def dims(placements: Placements) -> dict[str, int]:
             return {axis: p.dim for axis, p in zip(self.mesh, placements, strict=True) if isinstance(p, Shard)}
@@ -59,8 +51,8 @@ class Plan:
             "inputs": {name: dims(placements) for name, placements in self.inputs.items()},
             "parameters": parameters,
         }
-        if self._stages:
-            axis, stages = self._stages
+        if pipeline := find_pipeline(self.parameters):
+            axis, stages = pipeline
             content["pipeline"] = {
                 "axis": list(self.mesh)[axis],
                 "schedule": next(iter(stages.values())).units.schedule,
@@ -125,10 +117,11 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"Predicted: {time_text(self.seconds)} a step, {size_text(self.peak_bytes)} on each rank"]
+        pipeline = find_pipeline(self.parameters)
         total = max(sum(map(math.prod, self.shapes.values())), 1)
         for axis, (name, ranks) in enumerate(self.mesh.items()):
-            if self._stages and self._stages[0] == axis:
-                units = next(iter(self._stages[1].values())).units
+            if pipeline and pipeline[0] == axis:
+                units = next(iter(pipeline[1].values())).units
                 lines.append(
                     f"  {name}={ranks} is a pipeline of {len(units.work)} stages, on the {units.schedule} schedule"
                 )

@@ -107,26 +107,29 @@ class Search:
             order = [first, *axes[:first], *axes[first + 1 :]]
             found.append(divide(self.step, self.pins, order))
         found = [each for each in found if each.seconds <= CLOSE_ENOUGH * min(other.seconds for other in found)]
-        has_experts = any(x.meta["val"].ndim == 3 and "experts" in name for name, x in self.parameters.items())
-        found += [self._recipe(self._by_speed[0])] if self.parallel_dims else []
-        return [*found, self._recipe(None)] if has_experts else found
+        return [*self._recipes(), *found]
 
-    def _recipe(self, parallel: int | None) -> Division:
-        """Tensor parallel along this axis, and by rows along the others.
+    def _recipes(self) -> Iterator[Division]:
+        """`divide` sees neither that memory is short, nor that tokens can be sent to experts."""
+        fastest, others = self._by_speed[0], self._by_speed[1:]
+        if self.parallel_dims:
+            yield self._recipe(fastest, self.parallel_dims, others)
+        shapes = {name: x.meta["val"].shape for name, x in self.parameters.items() if "experts" in name}
+        counts = {name: shape[0] for name, shape in shapes.items() if len(shape) == 3}
+        for axis in self._by_speed if counts else ():
+            if self.mesh.ranks[axis] > 1 and all(count % self.mesh.ranks[axis] == 0 for count in counts.values()):
+                yield self._recipe(axis, dict.fromkeys(counts, 0), self._by_speed)
 
-        `divide` sees neither that memory is short, nor that tokens can be sent to experts.
-        """
-        everywhere, dims = (
-            Placed.replicated(self.mesh.device_mesh).placements,
-            {} if parallel is None else self.parallel_dims,
-        )
-        cut = {name: with_state(everywhere, parallel or 0, Shard(dim)) for name, dim in dims.items()}
+    def _recipe(self, parallel: int, dims: dict[str, int], data_axes: list[int]) -> Division:
+        """These dims of the weights are cut along one axis, and the batch along the `data_axes`."""
+        everywhere = Placed.replicated(self.mesh.device_mesh).placements
+        cut = {name: with_state(everywhere, parallel, Shard(dim)) for name, dim in dims.items()}
         inputs = dict.fromkeys(self.step.inputs, everywhere)
         for name, node in self.step.inputs.items():
             left = list(node.meta["val"].shape[:2])  # rows, and then tokens
             for axis, ranks in enumerate(self.mesh.ranks):
                 fitting = [dim for dim, size in enumerate(left) if size % ranks == 0]
-                if axis != parallel and ranks > 1 and fitting:
+                if axis in data_axes and ranks > 1 and fitting:
                     inputs[name] = with_state(inputs[name], axis, Shard(fitting[0]))
                     left[fitting[0]] //= ranks
         return Division({name: cut.get(name, everywhere) for name in self.parameters}, inputs | self.pins.inputs)
@@ -165,16 +168,21 @@ class Search:
 
     def _in_micro_batches(self, layouts: Layouts) -> Trial | None:
         """Tries as few as fit. Returns the trial from which dearer ways to save memory should start, if any."""
-        counts, resident = self._counts(layouts), self._resident_bytes(layouts)
+        counts = self._counts(layouts)
         trial = first = Trial(self.step, layouts, Thrift(counts[0]), self.staging)
         if self._suffices(first) or not any(map(is_backward, first.program.graph.nodes)):
             return None
         while (count := trial.thrift.micro_batches) < counts[-1] and not self._is_beaten(first.leanest.compute_seconds):
-            needed = count * (trial.leanest.peak_bytes - resident) / max(self.budget - resident, 1)
-            trial = trial.but(micro_batches=next((x for x in counts if x > count and x >= needed), counts[-1]))
+            trial = trial.but(micro_batches=max(self._fewest_that_fit(trial), next(x for x in counts if x > count)))
             if self._suffices(trial):
                 return first
         return trial
+
+    def _fewest_that_fit(self, trial: Trial) -> int:
+        """An estimate of the micro-batches, or the most that there can be."""
+        counts, resident = self._counts(trial.layouts), self._resident_bytes(trial.layouts)
+        needed = trial.thrift.micro_batches * (trial.leanest.peak_bytes - resident) / max(self.budget - resident, 1)
+        return next((count for count in counts if count >= needed), counts[-1])
 
     def _counts(self, layouts: Layouts) -> list[int]:
         """The numbers of micro-batches that divide a rank's rows. A pipeline needs enough to fill it."""
@@ -205,7 +213,10 @@ class Search:
         if self.layers and is_near:
             self._suffices(keeping.but(recompute=self.layers, recompute_products=False))
         if self.layers and not self._is_beaten(keeping.leanest.compute_seconds * (1 if is_near else RECOMPUTING)):
-            self.outcomes.append(self._recomputing(keeping))
+            self.outcomes.append(lean := self._recomputing(keeping))
+            fewer = self._fewest_that_fit(lean.trial)
+            if self._fits(lean) and fewer < keeping.thrift.micro_batches:  # each turn gathers and reduces
+                self._suffices(lean.trial.but(micro_batches=fewer))
 
     def _fits(self, outcome: Outcome) -> bool:
         return outcome.peak_bytes <= self.budget
@@ -217,6 +228,8 @@ class Search:
         if (keep := int(min(self.budget - lean.peak_bytes, everything))) <= 0:
             return lean
         keeping = Outcome.of(trial, keep)
+        if 0 < (excess := int(max(keeping.peak_bytes - self.budget, 0))) < keep:  # the peak has moved
+            keeping = Outcome.of(trial, keep - excess)
         return keeping if self._fits(keeping) and keeping.seconds < lean.seconds else lean
 
     def _recomputing(self, keeping: Trial) -> Outcome:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
@@ -47,7 +48,7 @@ class Staging:
         link = step.program.options.profile.link(2, mesh.span(axis), ring=False)
         return Staging(mesh, axis, schedule, stages, layers, link)
 
-    @property
+    @functools.cached_property
     def share(self) -> collections.Counter[str]:
         """The layers of the rank that has the most."""
         by_rank = [collections.Counter[str]() for _ in range(self.schedule.ranks)]
@@ -67,7 +68,7 @@ class Staging:
     def report(self, program: Program, alone: GraphReport) -> GraphReport:
         """From the report on that rank if it never had to wait for another."""
         by_turn = [at for at, event in enumerate(alone.events) if event.turn is not None] or range(len(alone.events))
-        turns = program.mesh.ranks[-1] if _has_turns(program) else 1
+        turns = program.mesh.ranks[-1] if program.has_micro_batches else 1
         busy = sum(x.end - x.start for x in alone.schedule[0] if x.kind == "M") if turns > 1 else alone.seconds
         seconds = _seconds_by_part(program)
         stretch = busy / turns / sum(each * max(self.share[layer], 1) for (layer, _), each in seconds.items())
@@ -113,15 +114,11 @@ class Staging:
         return max(itertools.accumulate(changes.get(x.kind, 0) * self.layers[x.stage].total() for x in actions))
 
 
-def _has_turns(program: Program) -> bool:
-    return bool(program.course) and program.options.micro_batches > 1
-
-
 def _seconds_by_part(program: Program) -> dict[tuple[str, str], float]:
     """The compute for one micro-batch, by traced layer ("" for the rest) and by forward, backward and weights."""
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
     sections = program.course.sections if program.course else []
-    graphs = [each.program for each in sections if each.kind == "M" or not _has_turns(program)] or [program]
+    graphs = [each.program for each in sections if each.kind == "M" or not program.has_micro_batches] or [program]
     for graph in graphs:
         urgent = awaited_by(graph.graph)
         for node in graph.graph.nodes:

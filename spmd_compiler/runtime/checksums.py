@@ -1,8 +1,10 @@
 """Checksums that are the same in every process."""
 
+import functools
 import hashlib
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,13 @@ ROW = 512  # words
 def digest(value: Any) -> int:
     """Of a value whose `repr` says all about it."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of this package, for the keys of what it caches."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py", recurse_symlinks=True))
+    return hashlib.blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def host_checksum(x: Tensor) -> Any:

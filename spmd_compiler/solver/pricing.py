@@ -47,10 +47,9 @@ class Pricing:
         self.urgent = awaited_by(program.graph, heavy.__contains__)
         self.early = free_of(program.graph, heavy.__contains__)
         self.immovable = self._narrow_gradients(weight_gradients(program))
-        weights = sum(local_bytes(program, x) * Notes(x).repeats for x in program.inputs if Notes(x).is_weight)
+        weights = (local_bytes(program, x) * Notes(x).repeats for x in program.inputs if Notes(x).is_weight)
         # Then each micro-batch gathers and reduces. It does not go by the budget, which `plan` sets after solving.
-        is_in_turns = program.mesh.time is not None and program.options.micro_batches > 1
-        self.is_short = is_in_turns and weights > MOST_KEPT * program.options.profile.bucket_bytes
+        self.is_short = program.has_micro_batches and sum(weights) > MOST_KEPT * program.options.profile.bucket_bytes
         self.memory_price = program.options.memory_price
         self.saved = _saved_values(vertices) if self.memory_price else set()
         self._edge = program.memo(_cached, _edge_costs, self.cost)
