@@ -38,7 +38,7 @@ def compare(program: Program) -> None:
     facts = {
         "the options": str((options.profile, options.memory_price, options.recompute, options.unreduced_bytes)),
         "the micro-batches": str(options.micro_batches),
-        "the option recompute_products": str(options.recompute_products),
+        "the option recompute_except": str(options.recompute_except),
         "the program": f"{len(shared)} ops with checksum {digest(_lines(program.module, shared)):x}",
     }
     names = [{at: str(Notes(node).name) for at, node in each.items()} for each in (dtensors, plain, numbers)]

@@ -223,3 +223,11 @@ def test_code_that_the_user_has_disabled(on):
     x = on.place(torch.randn(5, 3, requires_grad=True), Replicate())
     on.compile(lambda x: untraced(x * 2).square().sum().backward())(x)
     return x.grad
+
+
+@loop_test()
+def test_a_gradient_that_is_placed_unlike_its_weight_is_added_to(devices):
+    model = devices.distribute(nn.Linear(4, 6, bias=False), {})
+    model.weight.grad = devices.random(6, 4)
+    devices.compile(lambda x: model(x).square().mean().backward())(devices.random(8, 4))
+    return model.weight.grad

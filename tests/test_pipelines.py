@@ -64,6 +64,19 @@ def test_the_embedding_and_the_head_count_in_the_balance():
     assert list(map(schedule.rank_of, balanced((0.1, 1, 1, 1, 1, 2), schedule))).count(1) == 3
 
 
+@loop_test()
+@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_stage_ends_inside_a_layer_where_that_balances_the_ranks(devices, checkpointed):
+    model, jobs = decoder(layers=3), {"pipeline": "dp", "schedule": "1f1b"}
+    rules = spmd.standard_rules(model, **jobs)
+    parts = ("self_attn.o_proj", "post_attention_layernorm", "mlp.up_proj")
+    placements = [rules[f"model.layers.1.{name}.weight"]["dp"] for name in parts]
+    assert [each.units.on(2)[1][each.unit] for each in placements] == [0, 1, 1]
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    return train_on_text(devices, model, [(4,)] * 2, jobs, micro_batches=2)
+
+
 def in_two_micro_batches(model, optimizer):
     @torch.compile(backend="spmd_eager", options={"micro_batches": 2})
     def step(x):

@@ -1,6 +1,7 @@
 """`plan`, its files and its command."""
 
 import copy
+import functools
 import json
 import re
 from pathlib import Path
@@ -64,19 +65,27 @@ def test_one_long_row_is_cut_along_its_length():
 
 
 @pytest.mark.long
-def test_smaller_budgets_are_kept_down_to_the_one_that_the_error_names():
-    job, mesh = network(), {"x": 4}
+@pytest.mark.parametrize("micro_batches", [1, None])
+def test_smaller_budgets_are_kept_down_to_the_one_that_the_error_names(micro_batches):
+    plan = functools.partial(spmd.plan, *network(), {"x": 4}, hardware="cpu", micro_batches=micro_batches)
     with pytest.raises(spmd.SpmdError, match=r"no plan fits in 1 KiB.* of it is \w+") as refusal:
-        spmd.plan(*job, mesh, "1KiB", hardware="cpu")
-    smallest, free = int(re.search(r"(\d+) bytes", str(refusal.value))[1]), spmd.plan(*job, mesh, hardware="cpu")
-    tight, middle = (
-        spmd.plan(*job, mesh, size, hardware="cpu") for size in (smallest, (smallest + free.peak_bytes) // 2)
-    )
+        plan("1KiB")
+    smallest, free = int(re.search(r"(\d+) bytes", str(refusal.value))[1]), plan()
+    tight, middle = map(plan, (smallest, (smallest + free.peak_bytes) // 2))
     assert tight.peak_bytes <= smallest < middle.peak_bytes <= (smallest + free.peak_bytes) // 2
     assert tight.seconds > middle.seconds > free.seconds
-    assert len(tight.options["recompute"]) > len(middle.options["recompute"]) > len(free.options["recompute"]) == 0
+    thrift = [len(x.options["recompute"]) + x.options["micro_batches"] - 1 for x in (tight, middle, free)]
+    assert thrift[0] > thrift[1] > thrift[2] == 0
     with pytest.raises(spmd.SpmdError, match="no plan fits"):
-        spmd.plan(*job, mesh, smallest - 1, hardware="cpu")
+        plan(smallest - 1)
+
+
+def test_spare_memory_keeps_long_attention_before_any_other_product():
+    job, settings = llama(2, 32768, layers=16, vocabulary=256), dict(hardware="h100", micro_batches=1, batch=Shard(0))
+    settings |= dict(pinned={"*": Shard(0)}, autocast=torch.bfloat16)
+    plan = spmd.plan(*job, {"x": 2}, "7GiB", **settings)
+    assert plan.options["recompute_except"][0] == "self_attn" and "mlp.up_proj" not in plan.options["recompute_except"]
+    assert plan.peak_bytes <= 7 << 30 and "but for the products of self_attn" in str(plan)
 
 
 @pytest.mark.long

@@ -16,6 +16,7 @@ import spmd_compiler as spmd
 from spmd_compiler.base.profiles import PROFILES
 from spmd_compiler.capture.observe import plans_of
 from spmd_compiler.compiler import watching
+from spmd_compiler.ir.nodes import is_product
 from spmd_compiler.passes.emit import emit
 from tests import models
 from tests.compare import spread
@@ -90,6 +91,18 @@ def test_alike_layers_are_traced_once(devices, whole, dynamic):
     with mock.patch.object(torch._dynamo.config, "specialize_float", True), watching() as graphs:
         outcome = train(devices, Stack(depth=6), whole=whole, dynamic=dynamic)
     assert not devices.mesh or (len(TRACED) <= 2 and (graphs[-1].executable.driver or not whole))
+    return outcome
+
+
+@loop_test()
+@pytest.mark.parametrize(("exceptions", "repeated"), [([], 1), (["u*"], 0)])
+def test_the_products_that_recomputed_layers_keep(devices, exceptions, repeated):
+    options = {"recompute": [f"layers.{index}" for index in range(4)], "recompute_except": [*exceptions, "down"]}
+    with watching() as graphs:
+        outcome = train(devices, Stack(), options=options)
+    for graph in graphs:
+        products = [node for node in graph.program.graph.nodes if is_product(node)]
+        assert len(products) == 4 * (6 + repeated)
     return outcome
 
 

@@ -19,7 +19,7 @@ OWN_OPTIONS: dict[str, tuple[type, ...]] = {
     "keep_gathered_bytes": (int,),
     "memory_price": (float, int),
     "recompute": (list, tuple),
-    "recompute_products": (bool,),
+    "recompute_except": (list, tuple),
     "check_ranks": (bool,),
     "unreduced_bytes": (int,),
     "micro_batches": (int,),
@@ -40,7 +40,7 @@ class Options:
     cudagraphs: bool = False
     unreduced_bytes: int | None = None  # None: backward reduces every gradient
     micro_batches: int = 1
-    recompute_products: bool = True  # False: the modules in `recompute` repeat only their light ops
+    recompute_except: tuple[str, ...] = ()  # within those modules, the ones whose products are kept
 
     @staticmethod
     def parse(given: Mapping[str, Any], device_type: str, others: Collection[str] = ()) -> Options:
@@ -55,7 +55,7 @@ class Options:
             given.get("check_ranks", True),
             unreduced_bytes=given.get("unreduced_bytes"),
             micro_batches=given.get("micro_batches", 1),
-            recompute_products=given.get("recompute_products", True),
+            recompute_except=tuple(given.get("recompute_except", ())),
         )
 
 
@@ -78,6 +78,8 @@ def _check(name: str, value: Any, others: Collection[str]) -> None:
             raise SpmdError(f"unknown option {name!r}{suggestion(name, [*OWN_OPTIONS, *others])}")
     elif not isinstance(value, OWN_OPTIONS[name]):
         raise SpmdError(f"the option {name!r} takes a value of type {OWN_OPTIONS[name][0].__name__}, not {value!r}")
+    elif isinstance(value, list | tuple) and not all(isinstance(each, str) for each in value):
+        raise SpmdError(f"the option {name!r} takes the names of modules, not {value!r}")
     elif isinstance(value, int | float) and not value >= (name == "micro_batches"):
         raise SpmdError(f"the option {name!r} cannot be {value}")
 

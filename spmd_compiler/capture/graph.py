@@ -132,9 +132,12 @@ def _demands(graph: fx.Graph, mesh: Mesh) -> list[Demand]:
             owners[id(example(stores["grad"].as_proxy().node))] = example(owner.as_proxy().node)
 
     def demand(fake: Any) -> Demand:
+        origin = origin_of(fake)
+        if origin and not origin.node:
+            return origin.placed  # an input, such as a gradient that was added to
         if id(fake) in owners:
             return placed_in_eager(owners[id(fake)]).settled() if origin_of(owners[id(fake)]) else None
-        if not (origin := origin_of(fake)):
+        if not origin:
             return None
         if origin.node and str(getattr(origin.node.target, "__name__", "")).endswith("_like"):
             return placed_in_eager(fake).settled()  # it reads no data, so nothing else would say how to cut it

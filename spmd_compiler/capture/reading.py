@@ -19,9 +19,10 @@ from spmd_compiler.capture.guards import check_writes, shared_storage
 from spmd_compiler.capture.held import Place, fetch
 from spmd_compiler.capture.naming import path_of
 from spmd_compiler.capture.templates import HeldInput, Templates
-from spmd_compiler.ir.nodes import is_tensor, mark_for_recompute
+from spmd_compiler.ir.nodes import is_tensor
 from spmd_compiler.ir.notes import Demand, Follows, Notes, Unpinned
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.recomputation import mark_for_recompute
 from spmd_compiler.ir.roles import write_to
 from spmd_compiler.sharding.mesh import Mesh, Placed
 from spmd_compiler.sharding.sizes import Symbols
@@ -70,7 +71,7 @@ class Trace:
     def read(self, module: fx.GraphModule) -> Captured:
         """`module` is what AOTAutograd has made of this trace."""
         self.templates.expand(module)
-        mark_for_recompute(module.graph, self.options.recompute, self.options.recompute_products)
+        mark_for_recompute(module.graph, self.options.recompute, self.options.recompute_except)
         described = described_results(module.graph)
         demands = tuple(map(self._demand, described))
         arguments = {}

@@ -1,7 +1,6 @@
 """The kinds of node, and their parts."""
 
 import collections
-import functools
 import operator
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,6 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils.checkpoint import CheckpointPolicy
 
 from spmd_compiler.ir.notes import Notes, Piece, step_of
 from spmd_compiler.rules.attention import NEVER_DRAW
@@ -20,7 +18,7 @@ from spmd_compiler.sharding import ops
 aten = torch.ops.aten
 
 _PARTIAL_WRITES = {aten.index_put, aten.index_copy, aten.scatter, aten.slice_scatter, aten.select_scatter}
-_PRODUCT = re.compile(r"mm\b|mm_fallback|attention|convolution")
+_PRODUCT = re.compile(r"mm\b|mm_fallback|attention|convolution|grouped_in_blocks|at_experts")
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
 
 
@@ -73,25 +71,9 @@ def is_backward(node: fx.Node) -> bool:
     return notes.autograd_backward or notes.partitioner_tag == "is_backward"
 
 
-def mark_for_recompute(graph: fx.Graph, modules: Sequence[str], products: bool = True) -> None:
-    """Leaves on the ops of the modules with these names the tags that `torch.utils.checkpoint` would."""
-
-    @functools.cache
-    def region(source: str, depth: int) -> int | None:
-        """A name may be relative to any module around, but a bare number would then match in every Sequential."""
-        path = source.replace("['", ".").replace("']", "")  # torch keeps only the text, such as L['model'].head
-        matches = (path.endswith(f".{name}") and (depth < 2 or not name.isdigit()) for name in modules)
-        return next((-1 - index for index, is_match in enumerate(matches) if is_match), None)
-
-    for node in graph.nodes if modules else ():
-        stack = node.meta.get("nn_module_stack", {}).values()
-        outermost_first = (region(source, depth) for depth, (source, _) in enumerate(stack))
-        is_forward = node.op != "placeholder" and node.target is not ops.seam and not is_backward(node)
-        if is_forward and (number := next(filter(None, outermost_first), None)):
-            source = node.args[0] if is_getitem(node) else node
-            is_kept = not products and _PRODUCT.search(getattr(source.target, "__name__", ""))
-            Notes(node).recompute = CheckpointPolicy.PREFER_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
-            Notes(node).ac_graph_id = number
+def is_product(node: fx.Node) -> bool:
+    """By its name, so also before there are strategies."""
+    return bool(_PRODUCT.search(getattr(node.target, "__name__", "")))
 
 
 def is_input_write(node: fx.Node) -> bool:

@@ -1,9 +1,11 @@
 """Puts runs of layers on the stages of a pipeline, balanced by their work."""
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,23 +20,28 @@ from spmd_compiler.sharding.stages import Pipeline, Stage
 
 LOOKUP = 0.05  # the work for an element of an embedding, which is only updated, against that for one of a matrix
 HEAD = 1.15  # likewise for the last matrix, which the loss follows
+WORTH_HALVES = 1.04  # the busiest rank's work with whole layers, over that with halves, which are more to compile
+
+# Within a transformer's layer, the parameters of its second half.
+_FEED_FORWARD = re.compile(
+    r"mlp|ffn|feed_?forward|moe|post_attention|\b(ln_?2|norm_?2|fc[12]|linear[12]|w[123]|(gate|up|down)(_proj)?)\b"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """What a pipeline does not divide: each layer, and what comes before, between and after the layers."""
+    """What a pipeline does not divide: each layer or its halves, and what comes before, between and after those."""
 
     work: tuple[float, ...]
     schedule: str | None = None
     stages: tuple[int, ...] | None = None  # for each unit, if a plan has fixed them
+    second_halves: frozenset[int] = frozenset()
 
     def on(self, ranks: int) -> tuple[Schedule, tuple[int, ...]]:
-        if len(self.work) < ranks:
-            raise SpmdError(
-                f"a pipeline of {ranks} ranks needs as many layers, and the model has {len(self.work)} parts"
-            )
-        schedule = Schedule(self.schedule or ("zero-bubble-v" if len(self.work) >= 2 * ranks else "zero-bubble"), ranks)
-        return schedule, self.stages or balanced(self.work, schedule)
+        if (parts := len(self.work) - len(self.second_halves)) < ranks:
+            raise SpmdError(f"a pipeline of {ranks} ranks needs as many layers, and the model has {parts} parts")
+        schedule = Schedule(self.schedule or ("zero-bubble-v" if parts >= 2 * ranks else "zero-bubble"), ranks)
+        return schedule, self.stages or _stages_of(self, schedule)
 
 
 class InPipeline(Placement):
@@ -84,7 +91,10 @@ def pipeline_placements(module: nn.Module, schedule: str | None) -> dict[str, In
     """By each parameter's first name. A tied one belongs to its first unit, and is work for all that use it."""
     if schedule not in (None, *SCHEDULES):
         raise SpmdError(f"there is no schedule {schedule!r}{suggestion(str(schedule), list(SCHEDULES), cutoff=0)}")
-    members = units_of(module)
+    halved = [_halves(names) for names in units_of(module)]
+    members = list(itertools.chain.from_iterable(halved))
+    ends = itertools.accumulate(map(len, halved))
+    second_halves = frozenset(end - 1 for end, parts in zip(ends, halved, strict=True) if len(parts) == 2)
     chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", 0)
 
     def work(name: str) -> float:
@@ -93,7 +103,7 @@ def pipeline_placements(module: nn.Module, schedule: str | None) -> dict[str, In
         return x.numel() * (LOOKUP if isinstance(owner, nn.Embedding) else chosen / len(x) if is_experts else 1)
 
     totals = [sum(map(work, names)) for names in members]
-    units = Units((*totals[:-1], HEAD * totals[-1]), schedule)
+    units = Units((*totals[:-1], HEAD * totals[-1]), schedule, second_halves=second_halves)
     unit_of = {name: unit for unit, names in enumerate(members) for name in names}
     return {name: InPipeline(units, unit_of[name]) for name, _ in module.named_parameters()}
 
@@ -117,7 +127,31 @@ def units_of(module: nn.Module) -> list[list[str]]:
     return [list(each) for _, each in itertools.groupby(names, (lambda x: x.partition(".")[0]) if is_flat else unit)]
 
 
+def _halves(names: list[str]) -> list[list[str]]:
+    """A wrong guess makes a pipeline slower, and changes no value."""
+    second = list(filter(_FEED_FORWARD.search, names))
+    return [[name for name in names if name not in second], second] if 0 < len(second) < len(names) else [names]
+
+
 @functools.lru_cache(maxsize=64)
+def _stages_of(units: Units, schedule: Schedule) -> tuple[int, ...]:
+    layer_of = list(itertools.accumulate((x not in units.second_halves for x in range(1, len(units.work))), initial=0))
+    by_layer = balanced(_totals(layer_of, units.work), schedule)
+    whole, halved = tuple(by_layer[layer] for layer in layer_of), balanced(units.work, schedule)
+
+    def busiest(stages: Iterable[int]) -> float:
+        return max(_totals(map(schedule.rank_of, stages), units.work))
+
+    return halved if busiest(whole) > WORTH_HALVES * busiest(halved) else whole
+
+
+def _totals(owners: Iterable[int], work: Iterable[float]) -> list[float]:
+    totals: dict[int, float] = collections.defaultdict(float)
+    for owner, each in zip(owners, work, strict=True):
+        totals[owner] += each
+    return list(totals.values())
+
+
 def balanced(work: Sequence[float], schedule: Schedule) -> tuple[int, ...]:
     """The stage of each unit. From equal shares, a boundary moves while that relieves the busiest ranks."""
     done, count = [0.0, *itertools.accumulate(work)], schedule.stages
@@ -126,10 +160,7 @@ def balanced(work: Sequence[float], schedule: Schedule) -> tuple[int, ...]:
 
     def burden(starts: list[int]) -> tuple[list[float], float]:
         by_stage = [done[stop] - done[start] for start, stop in itertools.pairwise([*starts, len(work)])]
-        by_rank = [0.0] * schedule.ranks
-        for rank, each in zip(ranks, by_stage, strict=True):
-            by_rank[rank] += each
-        return sorted(by_rank, reverse=True), sum(x * x for x in by_stage)
+        return sorted(_totals(ranks, by_stage), reverse=True), sum(x * x for x in by_stage)
 
     def neighbours() -> list[list[int]]:
         spans = itertools.combinations_with_replacement(range(1, count), 2)

@@ -257,7 +257,7 @@ def _as_plan(module: nn.Module, outcome: Outcome) -> Plan:
             "keep_gathered_bytes": outcome.keep_gathered_bytes,
             "memory_price": options.memory_price * GiB,
             "recompute": list(trial.thrift.recompute),
-            "recompute_products": trial.thrift.recompute_products,
+            "recompute_except": list(trial.thrift.recompute_except),
             "micro_batches": trial.thrift.micro_batches,
         },
         outcome.seconds,

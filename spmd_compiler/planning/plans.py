@@ -134,8 +134,9 @@ class Plan:
             inputs = cut[0] if cut else "no input"
             lines.append(f"  {name}={ranks} cuts {inputs}, {weights:.0%} of the weights and {state:.0%} of their state")
         if layers := self.options["recompute"]:
-            light = "" if self.options.get("recompute_products", True) else ", but for their products and attention"
-            lines.append(f"  {len(layers)} layers are recomputed in backward{light}")
+            kept = ", ".join(name or "the layer itself" for name in self.options.get("recompute_except", ()))
+            exceptions = kept and f", but for the products of {kept}"
+            lines.append(f"  {len(layers)} layers are recomputed in backward{exceptions}")
         if (count := self.options.get("micro_batches", 1)) > 1:
             lines.append(f"  the batch runs in {count} micro-batches")
         lines += ["Next best:"] * bool(self.rivals) + [f"  {each}" for each in self.rivals]

@@ -21,7 +21,8 @@ def sketch(outcome: Outcome) -> str:
         parts.append(f"{name}={ranks} for {' and '.join(jobs) or 'nothing'}")
     parts += [f"{thrift.micro_batches} micro-batches"] * (thrift.micro_batches > 1)
     parts += ["a price on memory"] * bool(thrift.memory_price)
-    parts += [f"{'layers' if thrift.recompute_products else 'light ops'} recomputed"] * bool(thrift.recompute)
+    exceptions = f" but for {len(thrift.recompute_except)} of their products" * bool(thrift.recompute_except)
+    parts += [f"layers recomputed{exceptions}"] * bool(thrift.recompute)
     return ", ".join(parts)
 
 

@@ -16,6 +16,7 @@ from spmd_compiler.ir.nodes import is_backward
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.roles import write_to
 from spmd_compiler.planning.division import Division, divide
+from spmd_compiler.planning.keeping import worth_keeping
 from spmd_compiler.planning.plans import Placements
 from spmd_compiler.planning.staging import Staging
 from spmd_compiler.planning.steps import TracedStep
@@ -210,13 +211,30 @@ class Search:
                 self._recompute(thrifty, is_near)
 
     def _recompute(self, keeping: Trial, is_near: bool) -> None:
-        if self.layers and is_near:
-            self._suffices(keeping.but(recompute=self.layers, recompute_products=False))
-        if self.layers and not self._is_beaten(keeping.leanest.compute_seconds * (1 if is_near else RECOMPUTING)):
-            self.outcomes.append(lean := self._recomputing(keeping))
-            fewer = self._fewest_that_fit(lean.trial)
-            if self._fits(lean) and fewer < keeping.thrift.micro_batches:  # each turn gathers and reduces
-                self._suffices(lean.trial.but(micro_batches=fewer))
+        """All of each layer. The memory that this frees goes to fewer micro-batches, and then to kept products."""
+        if not self.layers or self._is_beaten(keeping.leanest.compute_seconds * (1 if is_near else RECOMPUTING)):
+            return
+        self.outcomes.append(lean := self._recomputing(keeping, keeping.but(recompute=self.layers)))
+        if not self._fits(lean):
+            return
+        fewer = self._fewest_that_fit(lean.trial)
+        if fewer < keeping.thrift.micro_batches and self._suffices(lean.trial.but(micro_batches=fewer)):
+            lean = min(lean, self.outcomes[-1], key=lambda outcome: outcome.seconds)
+        if not self._is_beaten(lean.seconds / RECOMPUTING):
+            self._keep_products(keeping, lean)
+
+    def _keep_products(self, keeping: Trial, lean: Outcome) -> None:
+        """The memory that `lean` spends on gathered weights stays spent."""
+        least = lean.trial.leanest.peak_bytes
+        spare = allowed = self.budget - (least if lean.spared else lean.peak_bytes)
+        for _ in range(2):  # a pipeline holds several micro-batches' products, so the first guess may be far off
+            if not (kept := worth_keeping(lean.trial.program, allowed)):
+                return
+            trial = lean.trial.but(recompute_except=tuple(kept))
+            if (taken := trial.leanest.peak_bytes - least) <= spare:
+                self.outcomes.append(self._recomputing(keeping, trial))
+                return
+            allowed = sum(kept.values()) * spare / taken
 
     def _fits(self, outcome: Outcome) -> bool:
         return outcome.peak_bytes <= self.budget
@@ -232,9 +250,9 @@ class Search:
             keeping = Outcome.of(trial, keep - excess)
         return keeping if self._fits(keeping) and keeping.seconds < lean.seconds else lean
 
-    def _recomputing(self, keeping: Trial) -> Outcome:
+    def _recomputing(self, keeping: Trial, trial: Trial) -> Outcome:
         """Estimates how few layers need be recomputed. The peak is convex in their number, so that errs upward."""
-        lean = Outcome.of(keeping.but(recompute=self.layers))
+        lean = Outcome.of(trial)
         full, count = keeping.leanest, len(self.layers)
         if not self._fits(lean):
             return lean

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
@@ -33,28 +34,33 @@ class Staging:
     axis: int
     schedule: Schedule
     stages: Mapping[str, int]  # of the parameters
-    layers: list[collections.Counter[str]]  # on each stage: how many there are like each traced one
+    layers: list[dict[str, float]]  # on each stage: how many there are like each traced one
     link: Link
 
     @staticmethod
     def of(step: TracedStep, module: nn.Module, axis: int, placements: Mapping[str, InPipeline]) -> Staging:
         mesh = step.program.mesh
-        schedule, by_unit = next(iter(placements.values())).units.on(mesh.ranks[axis])
+        units = next(iter(placements.values())).units
+        schedule, by_unit = units.on(mesh.ranks[axis])
         stages = {name: by_unit[each.unit] for name, each in placements.items()}
-        layers = [collections.Counter[str]() for _ in range(schedule.stages)]
+        layers: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(schedule.stages)]
         for traced, alike in step.layers.items():
             for name in alike:
-                layers[stages[next(module.get_submodule(name).named_parameters(name))[0]]][traced] += 1
+                own = {placements[x].unit for x, _ in module.get_submodule(name).named_parameters(name)}
+                for unit in sorted(own):
+                    layers[by_unit[unit]][traced] += units.work[unit] / sum(units.work[x] for x in own)
         link = step.program.options.profile.link(2, mesh.span(axis), ring=False)
         return Staging(mesh, axis, schedule, stages, layers, link)
 
     @functools.cached_property
     def share(self) -> collections.Counter[str]:
-        """The layers of the rank that has the most."""
-        by_rank = [collections.Counter[str]() for _ in range(self.schedule.ranks)]
+        """The layers of the rank that has the most, rounded up."""
+        by_rank: list[dict[str, float]] = [collections.defaultdict(float) for _ in range(self.schedule.ranks)]
         for stage, layers in enumerate(self.layers):
-            by_rank[self.schedule.rank_of(stage)] += layers
-        return max(by_rank, key=collections.Counter.total)
+            for layer, count in layers.items():
+                by_rank[self.schedule.rank_of(stage)][layer] += count
+        most = max(by_rank, key=lambda counts: sum(counts.values()))
+        return collections.Counter({layer: math.ceil(round(count, 6)) for layer, count in most.items()})
 
     def one_rank(self, step: TracedStep) -> TracedStep:
         """It also has the embedding and the head, so its memory is on the safe side."""
@@ -77,7 +83,7 @@ class Staging:
         hop, actions = self.link.latency + seam / self.link.bandwidth, self.schedule.actions(played)
 
         def work(kinds: str, stage: int) -> float:
-            counts = self.layers[stage] + collections.Counter([""] * (stage == self.schedule.stages - 1))
+            counts = self.layers[stage] | {"": float(stage == self.schedule.stages - 1)}
             return stretch * sum(count * seconds[layer, kind] for layer, count in counts.items() for kind in kinds)
 
         lanes = play([[job for action in each for job in self._job(action, work, hop)] for each in actions])
@@ -108,10 +114,10 @@ class Staging:
                 {} if kind == "W" else {(way, stage, turn): hop},
             )
 
-    def _most_in_flight(self, actions: list[Action]) -> int:
+    def _most_in_flight(self, actions: list[Action]) -> float:
         """Layers whose activations a rank holds at once."""
         changes = {"F": 1, "B": -1, "W": -1}
-        return max(itertools.accumulate(changes.get(x.kind, 0) * self.layers[x.stage].total() for x in actions))
+        return max(itertools.accumulate(changes.get(x.kind, 0) * sum(self.layers[x.stage].values()) for x in actions))
 
 
 def _seconds_by_part(program: Program) -> dict[tuple[str, str], float]:

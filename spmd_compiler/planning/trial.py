@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from spmd_compiler import compiler
 from spmd_compiler.cost.records import GraphReport
 from spmd_compiler.cost.timeline import report_on
-from spmd_compiler.ir.nodes import is_tensor, mark_for_recompute
+from spmd_compiler.ir.nodes import is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
+from spmd_compiler.ir.recomputation import mark_for_recompute
 from spmd_compiler.ir.roles import kind_of_step
 from spmd_compiler.passes.reshard import reshard
 from spmd_compiler.planning.plans import Placements
@@ -30,7 +31,7 @@ class Thrift(NamedTuple):
     micro_batches: int = 1
     memory_price: float = 0.0
     recompute: tuple[str, ...] = ()
-    recompute_products: bool = True
+    recompute_except: tuple[str, ...] = ()
 
 
 class Trial:
@@ -40,7 +41,7 @@ class Trial:
         self.step, self.layouts, self.thrift, self.staging = step, layouts, thrift, staging
         self.program = step.program.copy(options=dataclasses.replace(step.program.options, **thrift._asdict()))
         self._place()
-        mark_for_recompute(self.program.graph, thrift.recompute, thrift.recompute_products)
+        mark_for_recompute(self.program.graph, thrift.recompute, thrift.recompute_except)
         compiler.advance(self.program, through=reshard)
         self.leanest = self.report(0)
 
