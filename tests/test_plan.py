@@ -147,13 +147,15 @@ def train_beside_one_device(mesh, reference, inputs, plan):
 
 @pytest.mark.long
 @on_ranks(2)
-def test_the_compiled_step_keeps_to_a_plan_that_recomputes(mesh, tmp_path):
+@pytest.mark.parametrize("micro_batches", [1, None])
+def test_the_compiled_step_keeps_to_a_plan_that_saves_memory(mesh, tmp_path, micro_batches):
     model, x = network()
     free = spmd.plan(model, x, mesh)
-    spmd.plan(model, x, mesh, int(0.6 * free.peak_bytes)).save(tmp_path / "plan.json")
+    spmd.plan(model, x, mesh, int(0.6 * free.peak_bytes), micro_batches=micro_batches).save(tmp_path / "plan.json")
     plan = spmd.Plan.load(tmp_path / "plan.json")
     (report,) = train_beside_one_device(mesh, model, {"0": x}, plan)
-    assert plan.options["recompute"] and report.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.15)
+    assert plan.options["recompute"] if micro_batches else plan.options["micro_batches"] > 1
+    assert report.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.15)
 
 
 @pytest.mark.long
