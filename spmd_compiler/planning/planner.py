@@ -36,7 +36,7 @@ from spmd_compiler.sharding.mesh import LayoutArgument, Mesh, SimulatedMesh, par
 
 SHORTEST_FOLDED = 5  # fewer layers are traced one by one, which predicts their shared buckets better
 SHORTEST_SMALL_FOLDED = 13  # the same for a model whose weights fill only a few buckets
-TIE = 1 + 1e-4  # of plans that are this close, the first is taken: it is the most sharded
+TIE = 1 + 1e-4  # of plans that are this close and cut their inputs as often, the first is the most sharded
 MOST_PIPELINE_RANKS = 16
 
 _UNITS = {"": 1} | {prefix: 1000**power for power, prefix in enumerate("kmgt", 1)}
@@ -89,7 +89,7 @@ def plan(
             outcomes += search(each, Staging.of(each, job.module, 0, pipeline_placements(job.module, None)))
     if fitting := [outcome for outcome in outcomes if outcome.peak_bytes <= budget]:
         fastest = min(outcome.seconds for outcome in fitting)
-        best = next(outcome for outcome in fitting if outcome.seconds <= fastest * TIE)
+        best = max((outcome for outcome in fitting if outcome.seconds <= fastest * TIE), key=_input_cuts)
         settled = _settled(job, best, budget)
         return dataclasses.replace(_as_plan(job.module, settled), rivals=rivals(best, outcomes, budget))
     smallest = min(outcomes, key=lambda outcome: outcome.peak_bytes)
@@ -99,6 +99,11 @@ def plan(
         f"({size_text(smallest.peak_bytes)}, at {time_text(smallest.seconds)} a step), "
         f"and {size_text(size)} of it is {kind}. That is with {sketch(smallest)}. {remedy(kind)}"
     )
+
+
+def _input_cuts(outcome: Outcome) -> int:
+    """The solver can cut a replicated batch for free, but then every rank must load all of it."""
+    return sum(each.is_shard() for placements in outcome.trial.layouts.inputs.values() for each in placements)
 
 
 def _may_gain_from_stages(step: TracedStep, fitting: list[Outcome]) -> bool:
