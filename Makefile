@@ -21,7 +21,6 @@ golden: $(READY)
 	EXPECTTEST_ACCEPT=1 $(BIN)/python -m pytest -q golden_graphs
 
 bench: $(READY)
-	$(BIN)/python -m tools.bench_layouts
 	$(BIN)/python -m tools.bench_layouts --link 50
 	$(BIN)/python -m tools.bench_scale context --link 10
 	$(BIN)/python -m tools.bench_scale experts --link 50
@@ -29,7 +28,7 @@ bench: $(READY)
 	$(BIN)/python -m tools.bench
 	$(BIN)/python -m tools.bench_trainer
 	$(BIN)/python -m tools.startup
-	$(BIN)/python -m tools.measure_plans gpt2 --link 50
+	$(BIN)/python -m tools.measure_plans mistral --link 50
 	$(BIN)/python -m tools.cluster_plans
 	$(BIN)/python -m tools.solver_gap
 	$(BIN)/python -m tools.overheads

@@ -36,6 +36,8 @@ from spmd_compiler.sharding.layout import local_shape
 from spmd_compiler.sharding.routes import Move
 from spmd_compiler.sharding.strides import Order, dense, dense_strides, order_of
 
+aten = torch.ops.aten
+
 MOST_SLIGHT_OPS = 12
 LARGEST_SLIGHT = 1 << 14  # bytes
 
@@ -260,6 +262,8 @@ class _Emitter:
             examples += [self._example(node, slot) for node in piece.inputs for slot in self._slots_of([node])]
         self.modules.append(_traced(program, run, examples))
         self.modules[-1].meta[SLIGHT] = is_slight
+        if is_slight:
+            _join_views(self.modules[-1])
         return lowered
 
 
@@ -268,6 +272,21 @@ def _is_slight(program: Program, nodes: list[fx.Node]) -> bool:
     work = [node for node in nodes if not (is_remade(node) or is_view(node))]
     small = (local_bytes(program, x) <= LARGEST_SLIGHT for node in work for x in (node, *node.all_input_nodes))
     return len(work) <= MOST_SLIGHT_OPS and not any(map(is_random, work)) and all(small)
+
+
+def _join_views(module: fx.GraphModule) -> None:
+    """Each op of a slight piece is a call on every step. A chain that leaves the elements in order is one view."""
+    bases: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if (
+            node.target in (aten.view.default, aten.permute.default)
+            and not node.meta["val"]._has_symbolic_sizes_strides
+        ):
+            base = bases[node] = bases.get(node.args[0], node.args[0])
+            if base.meta["val"].is_contiguous() and node.meta["val"].is_contiguous():
+                node.target, node.args = aten.view.default, (base, list(node.meta["val"].shape))
+    module.graph.eliminate_dead_code()
+    module.recompile()
 
 
 class _Part(NamedTuple):

@@ -17,6 +17,7 @@ from spmd_compiler.solver.pricing import Pricing
 from spmd_compiler.solver.vertices import Vertex, build_vertices
 
 MOST_SWEEPS = 2
+LARGEST_TIED_TABLE = 1 << 20  # ties roll a chain of layers up into one that is short, but wide
 LARGEST_JOINT = 50_000  # pairs of strategies; a smaller problem is solved once more, for all axes at once
 LARGEST_JOINT_TABLE = 1 << 21  # its variables have many choices, but are few
 
@@ -38,6 +39,7 @@ def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
     for vertex, pin in pins.items():  # a pin comes into force along an axis when that axis is first solved
         vertex.strategy = Strategy(None, tuple(_cleared(x) if axis in axes else x for axis, x in enumerate(pin)))
     seen: Seen = {vertex: [{} for _ in program.mesh.ranks] for vertex in vertices}
+    has_ties = any(vertex is not leader for vertex, leader in pricing.leaders.items())
     settled, cost = 0, 0.0
     for axis in axes * MOST_SWEEPS:
         if settled == len(axes):
@@ -48,7 +50,7 @@ def solve(program: Program, pricing: Pricing, order: list[int]) -> float:
             seen[vertex][axis] |= dict.fromkeys(options[vertex])
         along_axis = {v: [with_state(v.strategy.options, axis, option) for option in options[v]] for v in vertices}
         valid = {vertex: _valid(program, vertex, each) for vertex, each in along_axis.items()}
-        cost = _choose(pricing, valid, math.inf, LARGEST_TABLE)
+        cost = _choose(pricing, valid, math.inf, LARGEST_TIED_TABLE if has_ties else LARGEST_TABLE)
         settled = settled + 1 if before == [vertex.strategy.options for vertex in vertices] else 1
     if len(axes) > 1 and _joint_size(seen) <= LARGEST_JOINT:
         return _choose(pricing, joint_strategies(program, seen), cost, LARGEST_JOINT_TABLE)

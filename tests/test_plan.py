@@ -191,14 +191,19 @@ def test_a_plan_on_three_dimensions_equals_one_device(tmp_path):
     run((2, 2, 2), train_on_three_dimensions, path=tmp_path / "plan.json")
 
 
-@pytest.mark.parametrize(("version", "interference"), [(1, PROFILES["cpu"].interference), (2, 0.5)])
-def test_files_of_each_format_open(tmp_path, version, interference):
+@pytest.mark.parametrize("version", [1, 2, 4])
+def test_plans_of_each_format_open(tmp_path, version):
     plan = spmd.Plan.load(STORED / f"plan_{version}.json")
     assert plan.mesh == {"dp": 2, "tp": 2} and plan.shapes["0.0.weight"] == (256, 64) and plan.options["recompute"]
+    assert plan.options["profile"].attention_efficiency == (0.5 if version == 4 else 0.6)
     plan.save(tmp_path / "again.json")
     assert spmd.Plan.load(tmp_path / "again.json") == plan
+
+
+@pytest.mark.parametrize(("version", "interference", "attention"), [(1, 0.25, 0.6), (2, 0.5, 0.6), (3, 0.5, 0.5)])
+def test_profiles_of_each_format_open(version, interference, attention):
     profile = find_profile(STORED / f"profile_{version}.json", "cpu")
-    assert (profile.ranks_per_node, profile.interference) == (2, interference)
+    assert (profile.ranks_per_node, profile.interference, profile.attention_efficiency) == (2, interference, attention)
 
 
 def staged_plan():

@@ -22,6 +22,7 @@ from tests import models
 from tests.compare import spread
 from tests.loops import gradients, local, loop_test, snapshot
 from tests.ranks import on_ranks
+from tools.bench import training
 
 TRACED = []
 SETTINGS = {"scale": 1.0}
@@ -311,6 +312,17 @@ def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
         return len(emit(graph.program).pieces)
 
     assert pieces(8) <= pieces(6)
+
+
+def test_layers_that_share_a_plan_repeat_no_product_on_every_rank(fake_mesh):
+    mesh, sizes = fake_mesh(dp=2), dict(hidden_size=128, intermediate_size=384, vocab_size=1024, use_cache=False)
+    config = hf.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=4)
+    model = hf.Qwen3ForCausalLM(config)
+    spmd.distribute(model, mesh, spmd.standard_rules(model, fully_sharded="dp"))
+    batch = dict.fromkeys(("input_ids", "labels"), spread(torch.zeros(4, 64, dtype=torch.int64), mesh, Shard(0)))
+    (graph,) = plans_of(training(model, torch.optim.AdamW(model.parameters())), (batch,), {}, {})
+    products = graph.program.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert products and all(any(graph.program.layout_of(node)) for node in products)
 
 
 @loop_test(2, 2)

@@ -63,6 +63,14 @@ def test_alike_layers_get_one_plan():
     assert len(products) == 24 and len({node.meta["strategy"] for node in products}) == 2
 
 
+@pytest.mark.parametrize(("length", "density"), [(128, 1), (1024, 9 / 16)])
+def test_causal_attention_is_priced_by_its_tiles_and_at_its_own_rate(length, density):
+    traced = Traced(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), [torch.empty(2, 4, length, 64)])
+    profile = dataclasses.replace(PROFILES["cpu"], memory_bandwidth=1e30, attention_efficiency=0.5)
+    seconds = report_on(traced.plan((2,), [(Shard(0),)], profile=profile), "").compute_seconds
+    assert seconds == pytest.approx(2 * 2 * 4 * length**2 * 64 * density / (0.5 * profile.flops))
+
+
 def block(x, gain, q, k, v, o, up, down):
     h = F.rms_norm(x, x.shape[-1:], gain)
     heads = (F.linear(h, weight).unflatten(-1, (8, -1)).transpose(1, 2) for weight in (q, k, v))

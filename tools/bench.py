@@ -65,6 +65,7 @@ def training(model, optimizer, foreach=None):
         optimizer.zero_grad()
         return loss.detach()
 
+    step.optimizer = optimizer
     return step
 
 

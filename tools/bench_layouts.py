@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import spmd_compiler as spmd
 from tests import ranks
 from tools.bench import eager_update, fsdp2, megatron_style, training
-from tools.processes import allocated_during, limit_link, median_seconds
+from tools.processes import allocated_during, held_between_steps, limit_link, median_seconds
 
 RANKS, WIDTH, LAYERS, WORDS, TOKENS = 2, 384, 4, 2048, (8, 128)
 PEERS = {"data_parallel": "DDP", "fully_sharded": "FSDP2", "tensor_parallel": "Megatron style"}
@@ -57,6 +57,7 @@ def megatron(model: Any, mesh: DeviceMesh) -> Step:
         optimizer.zero_grad()
         return loss.detach()
 
+    step.optimizer = optimizer
     return step
 
 
@@ -79,7 +80,9 @@ def measure(mesh: DeviceMesh, job: str) -> str:
     median_seconds(steps, rounds=1, calls=2)
     alone, other, own = (seconds * 1e3 for seconds in median_seconds(steps, rounds=5, calls=2).values())
     dist.barrier()
-    peaks = [f"{allocated_during(steps[name]) >> 20}" for name in ("peer", "spmd")]
+    buckets = {"peer": sum(x.nbytes for x in theirs.parameters()) * (job == "data_parallel"), "spmd": 0}  # DDP's
+    held = {name: size + held_between_steps(contenders[name][0].optimizer) for name, size in buckets.items()}
+    peaks = [f"{size + allocated_during(steps[name]) >> 20}" for name, size in held.items()]
     times = f"{alone:.0f} | {other:.0f} ({PEERS[job]}) | {own:.0f} | {other / own:.2f}x"
     return f"| {job.replace('_', ' ').capitalize()} | {times} | {', '.join(peaks)} |"
 
@@ -93,7 +96,7 @@ def main() -> None:
     arguments, ranks.SECONDS = parser.parse_args(), 1200
     if arguments.link:
         limit_link(arguments.link, RANKS)
-    print("| Layout | No communication | Peer | This compiler | Speed-up | MiB for a step: peer, ours |")
+    print("| Layout | No communication | Peer | This compiler | Speed-up | Peak MiB: peer, ours |")
     print("|---" * 6 + "|")
     for job in arguments.jobs:
         print(ranks.run((RANKS,), bench_layouts.measure, job=job)[0], flush=True)

@@ -19,7 +19,7 @@ from spmd_compiler.cost import calibration
 from spmd_compiler.report.text import size_text
 from tests import ranks
 from tools.bench import GPT2, training
-from tools.processes import allocated_during, growth_during, limit_link, median_seconds
+from tools.processes import allocated_during, growth_during, held_between_steps, limit_link, median_seconds
 
 LLAMA = dict(hidden_size=512, intermediate_size=1536, num_attention_heads=8, num_hidden_layers=1, vocab_size=4096)
 MODELS = {  # a wide model with few tokens, a narrow one with many, and one with layers enough for a pipeline
@@ -56,8 +56,7 @@ def measure(mesh, name):
         optimizer = torch.optim.AdamW(model.parameters())
         steps[layout] = functools.partial(torch.compile(training(model, optimizer), backend="spmd"), batch)
         steps[layout]()
-        kept = [*model.parameters(), *(x for state in optimizer.state.values() for x in state.values() if x.ndim)]
-        held[layout] = sum(x.to_local().nbytes for x in kept)
+        held[layout] = held_between_steps(optimizer)
     seconds = median_seconds(steps, rounds=5, calls=2)
     agreement = statistics.correlation([plans[x].seconds for x in plans], [seconds[x] for x in plans], method="ranked")
     rows = [

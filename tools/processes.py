@@ -59,3 +59,10 @@ def limit_link(megabytes_per_second: float, ranks: int) -> None:
         setup = f'ip link set lo up && tc qdisc add dev lo root tbf rate {rate} burst 128kb latency 2s && exec "$@"'
         command = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh", sys.executable, *sys.orig_argv[1:]]
         os.execvpe(command[0], command, os.environ | {"LINK_IS_LIMITED": "1"})
+
+
+def held_between_steps(optimizer):
+    """This rank's bytes of the weights and their state."""
+    weights = [x for group in optimizer.param_groups for x in group["params"]]
+    state = [x for each in optimizer.state.values() for x in each.values()]
+    return sum(getattr(x, "_local_tensor", x).nbytes for x in (*weights, *state))

@@ -43,6 +43,7 @@ class Profile:
     bucket_bytes: int
     keep_gathered_bytes: int
     interference: float = 0.15  # the share of a transfer's time that compute loses meanwhile
+    attention_efficiency: float = 0.79  # its rate of arithmetic, over that of a matrix product
 
     def __post_init__(self) -> None:
         _check_numbers(self)
@@ -75,12 +76,13 @@ class Profile:
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> Profile:
         links: dict[str, Any] = {name: Link(**fields[name]) for name in ("inside_node", "between_nodes")}
-        stock = PROFILES["h100" if fields["native_collectives"] else "cpu"]  # for what version 1 did not measure
-        return Profile(**dict[str, Any](interference=stock.interference) | fields | links)
+        stock = PROFILES["h100" if fields["native_collectives"] else "cpu"]  # for what was not yet measured
+        added = {name: getattr(stock, name) for name in ("interference", "attention_efficiency")}
+        return Profile(**added | fields | links)
 
 
 PROFILES = {
-    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB, 0.25),
+    "cpu": Profile(6e10, 6e10, 1e10, Link(5e-4, 1e9), Link(5e-4, 1e9), 8, False, 8 * MiB, 128 * MiB, 0.25, 0.6),
     "a100": Profile(15e12, 215e12, 1.83e12, Link(1e-5, 243e9), Link(3e-5, 25e9), 8, True, 64 * MiB, 1024 * MiB),
     "h100": Profile(51e12, 685e12, 3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 1024 * MiB),
     "h200": Profile(51e12, 685e12, 4.3e12, Link(1e-5, 365e9), Link(3e-5, 50e9), 8, True, 128 * MiB, 2048 * MiB),

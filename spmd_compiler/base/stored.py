@@ -9,7 +9,7 @@ from typing import Any
 
 from spmd_compiler.base.errors import SpmdError
 
-VERSIONS = {"plan": 3, "profile": 2, "checkpoint": 1}  # that are written. All earlier ones are read too.
+VERSIONS = {"plan": 4, "profile": 3, "checkpoint": 1}  # that are written. All earlier ones are read too.
 
 
 def write_text(path: str | os.PathLike, text: str) -> None:

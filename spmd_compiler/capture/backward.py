@@ -24,6 +24,7 @@ def before_differentiating(tx: Any, function: Callable[..., Any], args: list, kw
     again = dict(zip(inspect.signature(function).parameters, args, strict=False), **kwargs).get("create_graph")
     if again is not None and again.as_python_constant():
         require_full_trace(tx)
+    guarded = vars(tx.output).setdefault("_spmd_autograd_guards", set())
     for source, x, variable in guards.inputs_of(tx):
         if not x.requires_grad:
             continue
@@ -31,7 +32,9 @@ def before_differentiating(tx: Any, function: Callable[..., Any], args: list, kw
             _leave_to_autograd(source, "has a gradient hook")
         if accumulates and not x.is_leaf:
             _leave_to_autograd(source, "was computed outside this graph")
-        guards.require(source, _same_autograd_state(x), "has no new hook, grad_fn or grad_dtype")
+        if source not in guarded:  # `backward` comes here again as `grad`, and so does each further batch
+            guarded.add(source)
+            guards.require(source, _same_autograd_state(x), "has no new hook, grad_fn or grad_dtype")
 
 
 def record_leaf(builder: Any, x: Tensor, variable: Any) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from spmd_compiler.base.profiles import Link, MiB, Profile, find_profile
 
@@ -31,6 +32,7 @@ def calibrate() -> Profile:
 def measure(device: torch.device, ranks_per_node: int) -> Profile:
     stock, ranks, on_gpu = find_profile(None, device.type), dist.get_world_size(), device.type != "cpu"
     seconds = functools.partial(_seconds, device)
+    usual = torch.bfloat16 if on_gpu else torch.float32
 
     def product(dtype: torch.dtype) -> tuple[Callable[[], object], int]:
         size = 8192 if on_gpu else 512
@@ -41,13 +43,20 @@ def measure(device: torch.device, ranks_per_node: int) -> Profile:
         multiply, count = product(dtype)
         return count / seconds(multiply)
 
+    def attention_flops(dtype: torch.dtype) -> float:
+        """Forward and backward, which have seven products between them."""
+        heads, length, width = (32, 8192, 128) if on_gpu else (4, 256, 64)
+        x = torch.randn(1, heads, length, width, device=device, dtype=dtype, requires_grad=True)
+        count = 7 * 2 * heads * length**2 * width
+        return count / seconds(lambda: torch.autograd.grad(F.scaled_dot_product_attention(x, x, x), x, x))
+
     def link(stride: int, default: Link) -> tuple[Link, float | None]:
         """Between pairs of ranks that lie `stride` apart, and how much it slows compute."""
         pairs = [[rank, rank + stride] for rank in range(ranks - stride) if rank // stride % 2 == 0]
         if not pairs:
             return default, None
         group, _ = dist.new_subgroups_by_enumeration(pairs)
-        multiply, _ = product(torch.bfloat16 if on_gpu else torch.float32)
+        multiply, _ = product(usual)
 
         def exchange(size: int, products: int = 0) -> float:
             sent, received = torch.zeros(2, 2 * size, dtype=torch.uint8, device=device)
@@ -70,10 +79,12 @@ def measure(device: torch.device, ranks_per_node: int) -> Profile:
     inside, near = link(1 if ranks_per_node > 1 else ranks, stock.inside_node)
     between, far = link(ranks_per_node, stock.between_nodes)
     source, target = torch.zeros(2, (1024 if on_gpu else 64) * MiB, dtype=torch.uint8, device=device)
+    rates = {dtype: flops(dtype) for dtype in (torch.float32, torch.bfloat16)}
     return dataclasses.replace(
         stock,
-        flops=flops(torch.float32),
-        half_flops=flops(torch.bfloat16),
+        flops=rates[torch.float32],
+        half_flops=rates[torch.bfloat16],
+        attention_efficiency=attention_flops(usual) / rates[usual],
         memory_bandwidth=2 * len(source) / seconds(lambda: target.copy_(source)),
         inside_node=inside,
         between_nodes=between,

@@ -36,7 +36,8 @@ def compute_time(cost: CostModel, strategy: Strategy, is_view: bool) -> float:
     time = cost.memory_time(FUSED_TRAFFIC * touched)
     if factoring.rule.contraction and (first := factoring.tensors[0]):
         flops = _flops(cost, factoring, strategy) * factoring.rule.density * cost.estimate(factoring.rule.passes)
-        time += cost.arithmetic_time(flops, first.dtype.itemsize)
+        efficiency = cost.profile.attention_efficiency if factoring.rule.attends else 1
+        time += cost.arithmetic_time(flops, first.dtype.itemsize) / efficiency
     return time
 
 

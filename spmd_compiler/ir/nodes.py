@@ -18,7 +18,7 @@ from spmd_compiler.sharding import ops
 aten = torch.ops.aten
 
 _PARTIAL_WRITES = {aten.index_put, aten.index_copy, aten.scatter, aten.slice_scatter, aten.select_scatter}
-_PRODUCT = re.compile(r"mm\b|mm_fallback|attention|convolution|grouped_in_blocks|at_experts")
+_PRODUCT = re.compile(r"mm\b|mm_fallback|attention|convolution")
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default}
 
 

@@ -7,7 +7,7 @@ from torch import fx
 from spmd_compiler.cost.collectives import cost_model
 from spmd_compiler.cost.compute import node_time
 from spmd_compiler.cost.memory import local_bytes
-from spmd_compiler.ir.nodes import communicates, is_backward, is_getitem, is_product, is_tensor, is_view
+from spmd_compiler.ir.nodes import communicates, is_backward, is_getitem, is_heavy, is_tensor, is_view
 from spmd_compiler.ir.notes import Notes, step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.recomputation import site_of
@@ -19,13 +19,13 @@ def worth_keeping(program: Program, spare_bytes: float) -> dict[str, int]:
     seconds: dict[str, float] = collections.defaultdict(float)
     sizes: dict[str, int] = collections.Counter()
     for node in program.graph.nodes:
-        is_repeated = is_backward(node) and Notes(node).ac_graph_id and is_product(node)
+        is_repeated = is_backward(node) and Notes(node).ac_graph_id and is_heavy(node)
         if is_repeated and (site := site_of(node, program.options.recompute)):
             time, size = _price(program, node)
             seconds[site.caller] += time * Notes(node).repeats
             sizes[site.caller] += size * Notes(node).repeats
     kept = {}
-    for caller in sorted(seconds, key=lambda caller: sizes[caller] / seconds[caller]):
+    for caller in sorted(seconds, key=lambda caller: -seconds[caller] / max(sizes[caller], 1)):
         if sizes[caller] <= spare_bytes:
             spare_bytes -= sizes[caller]
             kept[caller] = sizes[caller]

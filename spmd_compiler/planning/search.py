@@ -117,9 +117,12 @@ class Search:
             yield self._recipe(fastest, self.parallel_dims, others)
         shapes = {name: x.meta["val"].shape for name, x in self.parameters.items() if "experts" in name}
         counts = {name: shape[0] for name, shape in shapes.items() if len(shape) == 3}
-        for axis in self._by_speed if counts else ():
-            if self.mesh.ranks[axis] > 1 and all(count % self.mesh.ranks[axis] == 0 for count in counts.values()):
-                yield self._recipe(axis, dict.fromkeys(counts, 0), self._by_speed)
+        ranks = self.mesh.ranks
+        axes = [
+            axis for axis in self._by_speed if ranks[axis] > 1 and not any(x % ranks[axis] for x in counts.values())
+        ]
+        for axis in (axes or [fastest]) if counts else ():
+            yield self._recipe(axis, dict.fromkeys(counts, 0) if axes else {}, self._by_speed)
 
     def _recipe(self, parallel: int, dims: dict[str, int], data_axes: list[int]) -> Division:
         """These dims of the weights are cut along one axis, and the batch along the `data_axes`."""

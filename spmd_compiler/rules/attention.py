@@ -17,11 +17,12 @@ from spmd_compiler.local.attention import ALIGN_BIAS, ROWS_ALIGNMENT, as_kernel_
 from spmd_compiler.local.site import Site
 from spmd_compiler.local.tile import Tile
 from spmd_compiler.rules.notation import Dim, Part, Rule, rule_for
-from spmd_compiler.sharding.sizes import TensorType, divides, floor_div
+from spmd_compiler.sharding.sizes import TensorType, divides, floor_div, is_static
 
 aten = torch.ops.aten
 
-KERNEL: dict[str, Any] = {"contraction": True, "exact_strides": True}
+KERNEL: dict[str, Any] = {"contraction": True, "exact_strides": True, "attends": True}
+TILE = 128  # positions. A causal kernel computes the tiles on the diagonal whole.
 
 
 # They are tagged as random for their dropout, which capture takes out of them.
@@ -136,8 +137,9 @@ def _dims_and_traits(op: Any, given: dict[str, Any], products: int) -> tuple[Att
     query, key, is_triangular = given["query"], given["key"], _is_triangular(given)
     on_cpu, length = "cpu" in op.name(), query.shape[2]
     takes_rows = on_cpu or is_triangular or not given.get("is_causal")
+    diagonal = min(TILE / max(length, 1), 1) if is_static(length) else 0
     traits: dict[str, Any] = {
-        "density": 0.5 if given.get("is_causal") else 1.0,
+        "density": (1 + diagonal) / 2 if given.get("is_causal") else 1.0,
         "causal": {"m"} if is_triangular else (),
     }
     if op in ALIGN_BIAS:  # it pads its logsumexp

@@ -14,13 +14,17 @@ from spmd_compiler.sharding.sizes import TensorType
 flex = torch.ops.higher_order
 
 
-def _rule(q: TensorType, k: TensorType, dims: Callable[[AttentionDims], tuple], extras: tuple, local: Any) -> Rule:
+def _rule(
+    q: TensorType, k: TensorType, dims: Callable[[AttentionDims], tuple], extras: tuple, local: Any, products: int
+) -> Rule:
+    """The block mask is data, and is priced as a causal one."""
     block_mask, *captured = extras
     d = AttentionDims(q, k)
     operands, results = dims(d)
     operands += [d.query[:2] + [None] * (x.ndim - 2) for x in block_mask if isinstance(x, TensorType)]
     operands += [_whole(x) for group in captured for x in group if isinstance(x, TensorType)]
-    return Rule(operands, results, even=True, local=local, chunked={"b", "g"}, whole={"r"}, **KERNEL)
+    traits = KERNEL | {"passes": products * k.shape[2], "density": 0.5}
+    return Rule(operands, results, even=True, local=local, chunked={"b", "g"}, whole={"r"}, **traits)
 
 
 def _whole(x: TensorType) -> list[Dim]:
@@ -44,7 +48,9 @@ def _forward(q: Any, k: Any, v: Any, score: Any, block_mask: Any, scale: Any, op
     def local(site: Site, q: Tensor, k: Tensor, v: Tensor, score: Any, block_mask: tuple, *rest: Any) -> Any:
         return site.op(q, k, v, _shifted(site, score, 1, q), _shifted_mask(site, block_mask, q), *rest)
 
-    return _rule(q, k, lambda d: ([d.query, d.key, d.key], [d.query, d.rows, d.rows]), (block_mask, *captured), local)
+    return _rule(
+        q, k, lambda d: ([d.query, d.key, d.key], [d.query, d.rows, d.rows]), (block_mask, *captured), local, 2
+    )
 
 
 @rule_for(flex.flex_attention_backward)
@@ -58,4 +64,4 @@ def _backward(q: Any, k: Any, v: Any, out: Any, lse: Any, grad: Any, grad_lse: A
         shifted = _shifted(site, score, 1, q), _shifted(site, joint, 1, q), _shifted_mask(site, block_mask, q)
         return site.op(q, *args[:6], *shifted, *args[9:])
 
-    return _rule(q, k, dims, (rest[2], *rest[5:]), local)
+    return _rule(q, k, dims, (rest[2], *rest[5:]), local, 5)

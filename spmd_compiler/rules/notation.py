@@ -41,6 +41,7 @@ class Rule:
     aligned: Mapping[str, int] = dataclasses.field(default_factory=dict)  # shards span a multiple of so many bytes
     exact_strides: bool = False  # the kernel needs its operands laid out in memory as they were traced
     contraction: bool = False  # the time is in the arithmetic, one multiply-add for each combination of labels
+    attends: bool = False  # the contraction runs at attention's rate
     density: float = 1  # the share of those combinations that is computed
     passes: Any = 1  # a size: how often a contraction goes over its operand, as attention does for each key
     local: Callable[..., Any] | None = None  # (site, *args, **kwargs), where the op itself is not right on shards
