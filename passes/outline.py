@@ -25,10 +25,11 @@ from spmd_compiler.ir.nodes import (
     operands,
     unknown_sizes,
 )
-from spmd_compiler.ir.notes import step_of
+from spmd_compiler.ir.notes import Notes, step_of
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.roles import Roles
 from spmd_compiler.passes.pieces import can_be_cut, form_pieces, is_remade, readers_of
+from spmd_compiler.passes.remake import remake_light_values
 from spmd_compiler.sharding import ops
 
 SHORTEST_PERIOD = 24  # nodes. Calling a shorter piece would cost too much beside its work.
@@ -42,6 +43,8 @@ def outline(program: Program) -> None:
     seams = program.graph.find_nodes(op="call_function", target=ops.seam)  # where a planned layer stands for many
     if not (seams or len(program.graph.nodes) >= SMALLEST_TOTAL_SAVING) or not can_be_cut(program):
         return
+    if not (program.is_section or any(Notes(node).is_incoming_gradient for node in program.inputs)):
+        remake_light_values(program, only_fused=True)  # `divide` and the min-cut have done it for those
     roles = Roles(program.graph)
     nodes = _in_order(program.graph, roles.urgent)
     cutter = _Cutter(program, nodes)

@@ -1,22 +1,23 @@
 """Repeats light ops in backward where their operands are saved anyway.
 
-Within one graph Inductor does that by fusing them. Between sections each value that is read takes memory.
+Within one graph Inductor does that by fusing them. Between sections or pieces each value that is read takes memory.
 """
 
 from torch import fx
 
 from spmd_compiler.cost.memory import local_bytes
-from spmd_compiler.ir.nodes import is_backward, is_pointwise, is_random, is_tensor
+from spmd_compiler.ir.nodes import is_backward, is_heavy, is_pointwise, is_random, is_tensor
 from spmd_compiler.ir.notes import Notes
 from spmd_compiler.ir.program import Program
 from spmd_compiler.ir.rewriting import descendants
-from spmd_compiler.passes.pieces import is_remade, sources_of
+from spmd_compiler.passes.pieces import is_remade, readers_of, sources_of
 
 LONGEST_CHAIN = 6  # ops
 SMALL = 16  # times smaller than the value. Such an operand is saved in its place.
 
 
-def remake_light_values(program: Program) -> None:
+def remake_light_values(program: Program, only_fused: bool = False) -> None:
+    """With `only_fused`, what a product reads stays saved. Forward stores that anyway, so repeating it takes time."""
     graph = program.graph
     late = descendants(filter(is_backward, graph.nodes))
     readers = [node for node in graph.nodes if is_backward(node) and node.op == "call_function" and not is_remade(node)]
@@ -37,7 +38,8 @@ def remake_light_values(program: Program) -> None:
         return found
 
     for node in saved:
-        light |= chain(node, local_bytes(program, node), LONGEST_CHAIN) or set()
+        if not (only_fused and any(map(is_heavy, readers_of(node)))):
+            light |= chain(node, local_bytes(program, node), LONGEST_CHAIN) or set()
     copies: dict[tuple[fx.Node, int | None], fx.Node] = {}
 
     def again(node: fx.Node, reader: fx.Node) -> fx.Node:

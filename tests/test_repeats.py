@@ -16,7 +16,8 @@ import spmd_compiler as spmd
 from spmd_compiler.base.profiles import PROFILES
 from spmd_compiler.capture.observe import plans_of
 from spmd_compiler.compiler import watching
-from spmd_compiler.ir.nodes import is_product
+from spmd_compiler.ir.nodes import is_backward, is_pointwise, is_product
+from spmd_compiler.ir.notes import Notes
 from spmd_compiler.passes.emit import emit
 from tests import models
 from tests.compare import spread
@@ -314,7 +315,7 @@ def test_the_number_of_pieces_does_not_grow_with_depth(fake_mesh, name):
     assert pieces(8) <= pieces(6)
 
 
-def test_layers_that_share_a_plan_repeat_no_product_on_every_rank(fake_mesh):
+def test_layers_that_share_a_plan_repeat_no_product_and_save_no_fused_value(fake_mesh):
     mesh, sizes = fake_mesh(dp=2), dict(hidden_size=128, intermediate_size=384, vocab_size=1024, use_cache=False)
     config = hf.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=4)
     model = hf.Qwen3ForCausalLM(config)
@@ -323,6 +324,11 @@ def test_layers_that_share_a_plan_repeat_no_product_on_every_rank(fake_mesh):
     (graph,) = plans_of(training(model, torch.optim.AdamW(model.parameters())), (batch,), {}, {})
     products = graph.program.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     assert products and all(any(graph.program.layout_of(node)) for node in products)
+
+    # Nor does backward read a gated layer's activation from forward: it can fuse that, from the gate's product.
+    wide = [node for node in graph.program.graph.nodes if is_pointwise(node) and node.meta["val"].shape[-1:] == (384,)]
+    saved = [x for x in wide if x.meta["val"].ndim == 3 and not is_backward(x) and any(map(is_backward, x.users))]
+    assert Notes(products[0]).piece and wide and not saved
 
 
 @loop_test(2, 2)
