@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Shard
+from torch.nn.attention.flex_attention import flex_attention
 
 import spmd_compiler as spmd
 from tests.compare import assert_close, spread
@@ -53,3 +54,12 @@ def page():
 
 def test_the_page_is_self_contained_and_names_stay_text(page):
     assert "&lt;b&gt;bold" in page and not re.search(r"<[bu]>|<script|src=|href=|url\(", page)
+
+
+def test_the_time_of_flex_attention_grows_with_the_square_of_its_length(fake_mesh):
+    def seconds(length):
+        x = spread(torch.empty(2, 2, length, 32), mesh, Shard(0))
+        return spmd.explain(lambda x: flex_attention(x, x, x), x).graphs[0].compute_seconds
+
+    mesh = fake_mesh(dp=2)
+    assert seconds(8192) == pytest.approx(4 * seconds(4096), rel=0.05)

@@ -23,7 +23,7 @@ def _rule(
     operands, results = dims(d)
     operands += [d.query[:2] + [None] * (x.ndim - 2) for x in block_mask if isinstance(x, TensorType)]
     operands += [_whole(x) for group in captured for x in group if isinstance(x, TensorType)]
-    traits = KERNEL | {"passes": products * k.shape[2], "density": 0.5}
+    traits: dict[str, Any] = KERNEL | {"passes": products * k.shape[2], "density": 0.5}
     return Rule(operands, results, even=True, local=local, chunked={"b", "g"}, whole={"r"}, **traits)
 
 
