@@ -26,4 +26,5 @@ def test_unpadded_attention_is_causal_with_grouped_queries_and_priced_by_its_pai
     cost = cost_model(program)
     with mock.patch.multiple(cost, memory_time=lambda _: 0, arithmetic_time=lambda flops, _: flops):
         flops = compute_time(cost, node.meta["strategy"], is_view=False)
-    assert flops == 2 * (local_bytes(program, node.args[0]) // 2) * models.LENGTH
+    pairs = (local_bytes(program, node.args[0]) // 2) * models.LENGTH  # so short a row is one tile, computed whole
+    assert flops == 2 * 2 * pairs / cost.profile.attention_efficiency

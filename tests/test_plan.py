@@ -248,7 +248,7 @@ def test_a_plan_saved_on_windows(tmp_path, encoding):
     ("change", "message"),
     [
         (lambda text: text[:-40], "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "format version 4"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "format version 5"),
         (lambda text: text.replace('"version": 1', '"version": "1"'), "not a number"),
         (lambda text: text.replace('"inputs"', '"input"'), "the entry 'inputs' is missing"),
         (lambda text: re.sub(r'"dp": \d', '"dp": 7', text), "does not exist"),
